@@ -1,0 +1,43 @@
+"""What stops a kernel from serving a call, whichever filter it is for."""
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+IMPLS = ("auto", "reference", "torch", "numba", "triton")
+
+
+class UnsupportedCall(RuntimeError):
+    """An implementation that was asked for by name cannot serve this call."""
+
+    def __init__(self, impl: str, reason: str) -> None:
+        super().__init__(impl, reason)
+        self.impl, self.reason = impl, reason
+
+    def __str__(self) -> str:
+        return f"impl={self.impl!r} cannot serve this call: {self.reason}"
+
+
+def operand_obstacle(x: Tensor, *parameters: Tensor | None) -> str | None:
+    """Kernels read raw memory, so they need plain tensors of one dtype on one device."""
+    for tensor in (x, *parameters):
+        if tensor is None:
+            continue
+        if tensor.dtype != x.dtype or tensor.device != x.device:
+            return (
+                f"the input is {x.dtype} on {x.device}, but a parameter is {tensor.dtype} on {tensor.device}"
+            )
+        if tensor.layout != torch.strided:
+            return f"it needs dense tensors, not {tensor.layout}"
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return "it has no rule for forward-mode differentiation or torch.func transforms"
+    return None
+
+
+def wants_stock_operators(x: Tensor, weight: Tensor) -> bool:
+    """Whether the graph is leaving this process, or a tensor subclass decides what operators mean."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    return type(x) not in (Tensor, nn.Parameter) or type(weight) not in (Tensor, nn.Parameter)

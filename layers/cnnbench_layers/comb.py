@@ -1,0 +1,129 @@
+"""Comb convolution (Li, Zhou, Huo and Kung, arXiv 1911.00387)."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from cnnbench_layers import comb_stock, ops, stock, trial
+from cnnbench_layers.choice import IMPLS, UnsupportedCall, operand_obstacle, wants_stock_operators
+from cnnbench_layers.geometry import (
+    CombSpec,
+    IntOrPair,
+    Padding,
+    check_channels,
+    check_choice,
+    check_input,
+    resolve_axes,
+)
+from cnnbench_layers.kernels import numba as cpu_kernels
+from cnnbench_layers.kernels import triton as gpu_kernels
+
+
+class CombConv2d(nn.Module):
+    """Convolves half of the outputs, on a checkerboard, and fills the rest with the uniform mapping.
+
+    It loads `nn.Conv2d`'s state dict but is no subclass: a tool that picks layers by `isinstance` would
+    fold a BatchNorm into the weights, which leaves the uniform half unnormalised.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: IntOrPair,
+        stride: IntOrPair = 1,
+        padding: Padding = 0,
+        dilation: IntOrPair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        *,
+        interleave: bool = True,
+        phase: int = 0,
+        uniform: str = "paper",
+        impl: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_channels(in_channels, out_channels, groups)
+        check_choice("uniform", uniform, ("paper", "mean"))
+        check_choice("impl", impl, IMPLS)
+        if phase not in (0, 1):
+            raise ValueError(f"phase must be 0 or 1, not {phase!r}")
+        rows, cols = self.axes = resolve_axes(kernel_size, stride, padding, dilation)
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size, self.stride = (rows.kernel, cols.kernel), (rows.stride, cols.stride)
+        self.padding = padding if isinstance(padding, str) else (rows.before, cols.before)
+        self.dilation = (rows.dilation, cols.dilation)
+        self.interleave, self.phase, self.uniform, self.impl = interleave, phase, uniform, impl
+        shape = (out_channels, in_channels // groups, *self.kernel_size)
+        self.weight, self.bias = stock.new_parameters(shape, bias, device, dtype)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        stock.initialise(self.weight, self.bias)
+
+    @property
+    def spec(self) -> CombSpec:
+        divisor = (self.out_channels if self.uniform == "paper" else self.in_channels) // self.groups
+        return CombSpec(*self.axes, self.groups, bool(self.interleave), self.phase % 2, divisor)
+
+    def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The checked, batched input with the weight and bias, all cast as autocast asks."""
+        check_input(x.shape, self.in_channels, *self.axes)
+        return stock.autocast_operands(x if x.dim() == 4 else x.unsqueeze(0), self.weight, self.bias)
+
+    def implementation(self, x: Tensor) -> str:
+        """The implementation that a call on `x` uses."""
+        return choose(self.impl, *self.operands(x), self.spec)
+
+    def forward(self, x: Tensor) -> Tensor:
+        operands, spec = self.operands(x), self.spec
+        y = run(choose(self.impl, *operands, spec), *operands, spec=spec)
+        return y if x.dim() == 4 else y.squeeze(0)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, stride={self.stride}, "
+            f"padding={self.padding!r}, dilation={self.dilation}, groups={self.groups}, "
+            f"bias={self.bias is not None}, interleave={self.interleave}, phase={self.phase}, "
+            f"uniform={self.uniform!r}, impl={self.impl!r}"
+        )
+
+
+def run(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, *, spec: CombSpec) -> Tensor:
+    if impl == "reference":
+        return comb_stock.masked(x, weight, bias, spec)
+    if impl == "torch":
+        return comb_stock.quartered(x, weight, bias, spec)
+    return ops.comb_conv2d(x, weight, bias, spec.flatten(), impl)
+
+
+def choose(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> str:
+    if impl in ("reference", "torch"):
+        return impl
+    if impl != "auto":
+        check_choice("impl", impl, IMPLS)
+        if reason := _obstacle(impl, x, weight, bias, spec):
+            raise UnsupportedCall(impl, reason)
+        return impl
+    if wants_stock_operators(x, weight):
+        return "reference"
+    if x.is_cuda and not _obstacle("triton", x, weight, bias, spec):
+        runner = functools.partial(run, spec=spec)
+        return trial.fastest(("comb", spec), runner, (x, weight, bias), stock_impls=("reference", "torch"))
+    # A rule, not a race: on the CPU a seeded run must give the same weights every time.
+    if not _obstacle("numba", x, weight, bias, spec) and cpu_kernels.comb_pays(weight, spec):
+        return "numba"
+    return "reference"
+
+
+def _obstacle(backend: str, x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> str | None:
+    expected = (x.shape[1] // spec.groups, spec.rows.kernel, spec.cols.kernel)
+    if weight.shape[1:] != expected or weight.shape[0] % spec.groups:
+        return f"the weight's shape {tuple(weight.shape)} does not fit the layer"
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return f"the bias's shape {tuple(bias.shape)} does not fit the weight"
+    package = cpu_kernels if backend == "numba" else gpu_kernels
+    return operand_obstacle(x, weight, bias) or package.obstacle(x)

@@ -1,0 +1,1 @@
+"""Kernels and their launchers. Each is imported on first use."""

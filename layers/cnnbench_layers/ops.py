@@ -1,0 +1,147 @@
+"""The comb kernels as torch operators, with their shapes, gradients and FLOP formulas.
+
+A backend is a package under `kernels` whose `comb` module has `forward` and `backward`.
+"""
+
+import functools
+import importlib
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from cnnbench_layers import comb_stock
+from cnnbench_layers.geometry import CombSpec
+from cnnbench_layers.layout import result_format
+
+# Not `custom_op`: its first call imports the compiler stack, which takes over a second.
+LIBRARY = torch.library.Library("cnnbench", "FRAGMENT")
+Gradients = tuple[Tensor | None, ...]
+
+
+def define(schema: str, implementation: Any, fake: Any) -> Any:
+    """Register an operator for every device, and return it."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"cnnbench::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.cnnbench, name).default
+
+
+@functools.cache
+def kernels(backend: str) -> ModuleType:
+    return importlib.import_module(f"cnnbench_layers.kernels.{backend}.comb")
+
+
+def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int], backend: str) -> Tensor:
+    return kernels(backend).forward(x, weight, bias, CombSpec.unflatten(spec))
+
+
+def _forward_fake(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int], backend: str) -> Tensor:
+    comb = CombSpec.unflatten(spec)
+    shape = (x.shape[0], weight.shape[0], comb.rows.output(x.shape[2]), comb.cols.output(x.shape[3]))
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=result_format(x, weight))
+
+
+def _backward(
+    grad: Tensor, x: Tensor, weight: Tensor, spec: list[int], backend: str, needs: list[bool]
+) -> list[Tensor]:
+    return only_needed(
+        kernels(backend).backward(grad, x, weight, CombSpec.unflatten(spec), tuple(needs)), needs
+    )
+
+
+def _backward_fake(
+    grad: Tensor, x: Tensor, weight: Tensor, spec: list[int], backend: str, needs: list[bool]
+) -> list[Tensor]:
+    return empty_gradients(x, weight, needs)
+
+
+def empty_gradients(x: Tensor, weight: Tensor, needs: Sequence[bool]) -> list[Tensor]:
+    """The layouts in which every backend returns the input's, weight's and bias's gradients."""
+    grad_x = torch.empty_like(x, memory_format=result_format(x, weight))
+    grad_weight = torch.empty_like(weight, memory_format=result_format(weight, weight))
+    return only_needed((grad_x, grad_weight, weight.new_empty(weight.shape[0])), needs)
+
+
+def only_needed(gradients: Sequence[Any], needs: Sequence[bool]) -> list[Tensor]:
+    return [gradient for gradient, needed in zip(gradients, needs, strict=True) if needed]
+
+
+def spread(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
+    """The inverse of `only_needed`, with None in the gaps."""
+    remaining = iter(gradients)
+    return tuple(next(remaining) if needed else None for needed in needs)
+
+
+comb_conv2d = define(
+    "comb_conv2d(Tensor x, Tensor weight, Tensor? bias, int[] spec, str backend) -> Tensor",
+    _forward,
+    _forward_fake,
+)
+comb_conv2d_backward = define(
+    "comb_conv2d_backward(Tensor grad, Tensor x, Tensor weight, int[] spec, str backend, bool[] needs) -> Tensor[]",
+    _backward,
+    _backward_fake,
+)
+
+
+def save_operands(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.settings = inputs[3:]
+
+
+def operand_needs(ctx: Any) -> list[bool]:
+    return [bool(need) for need in ctx.needs_input_grad[:3]]
+
+
+def differentiable_gradients(ctx: Any, grad: Tensor) -> list[Tensor]:
+    """The kernels' gradients have no gradients of their own, so `create_graph` takes the stock form."""
+    # Views, so that the derivative stops here even where the weight also helped to produce x.
+    x, weight, bias = (None if t is None else t.view_as(t) for t in ctx.saved_tensors)
+    assert x is not None and weight is not None
+    y = comb_stock.masked(x, weight, bias, CombSpec.unflatten(ctx.settings[0]))
+    wanted = only_needed((x, weight, bias), operand_needs(ctx))
+    return list(torch.autograd.grad(y, wanted, grad, create_graph=True))
+
+
+def _gradients(ctx: Any, grad: Tensor) -> Gradients:
+    needs = operand_needs(ctx)
+    if torch.is_grad_enabled():
+        gradients = differentiable_gradients(ctx, grad)
+    else:
+        gradients = comb_conv2d_backward(grad, *ctx.saved_tensors[:2], *ctx.settings, needs)
+    return *spread(gradients, needs), None, None
+
+
+torch.library.register_autograd(comb_conv2d, _gradients, setup_context=save_operands, lib=LIBRARY)
+
+
+def convolution_flops(x_shape: Sequence[int], weight_shape: Sequence[int], spec: list[int]) -> int:
+    """Like torch's own formulas: convolution only, two per multiply-add, padding taps included."""
+    comb = CombSpec.unflatten(spec)
+    positions = comb.convolved_positions(
+        weight_shape[0], comb.rows.output(x_shape[2]), comb.cols.output(x_shape[3])
+    )
+    return 2 * x_shape[0] * positions * math.prod(weight_shape[1:])
+
+
+def gradient_flops(
+    x_shape: Sequence[int], weight_shape: Sequence[int], spec: list[int], needs: list[bool]
+) -> int:
+    return convolution_flops(x_shape, weight_shape, spec) * (needs[0] + (needs[1] or needs[2]))
+
+
+@register_flop_formula(torch.ops.cnnbench.comb_conv2d)
+def _forward_flops(x: Any, weight: Any, bias: Any, spec: list[int], backend: str, **_: Any) -> int:
+    return convolution_flops(x, weight, spec)
+
+
+@register_flop_formula(torch.ops.cnnbench.comb_conv2d_backward)
+def _backward_flops(
+    grad: Any, x: Any, weight: Any, spec: list[int], backend: str, needs: list[bool], **_: Any
+) -> int:
+    return gradient_flops(x, weight, spec, needs)

@@ -1,0 +1,122 @@
+"""Separable and fused separable filters (Mamalet and Garcia, ICANN 2012, Sections 2.2 and 2.3)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cnnbench_layers import reference, stock
+from cnnbench_layers.choice import IMPLS, UnsupportedCall
+from cnnbench_layers.geometry import (
+    IntOrPair,
+    Padding,
+    check_channels,
+    check_choice,
+    check_input,
+    fused_axes,
+    resolve_axes,
+    separable_passes,
+)
+
+
+class SpatialSeparableConv2d(nn.Module):
+    """A 1-D convolution across all input channels, then a depthwise one along the other axis.
+
+    `order="hv"` is horizontal (1 x K) first. Both passes have a bias, and nothing lies between them.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: IntOrPair,
+        *,
+        stride: IntOrPair = 1,
+        padding: Padding = 0,
+        dilation: IntOrPair = 1,
+        groups: int = 1,
+        bias: bool = True,
+        order: str = "hv",
+        impl: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_channels(in_channels, out_channels, groups)
+        check_choice("order", order, ("hv", "vh"))
+        check_choice("impl", impl, IMPLS)
+        rows, cols = self.axes = resolve_axes(kernel_size, stride, padding, dilation)
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size, self.padding, self.order, self.impl = (
+            (rows.kernel, cols.kernel),
+            padding,
+            order,
+            impl,
+        )
+        first, second = ((r.kernel, c.kernel) for r, c in separable_passes(rows, cols, order))
+        self.first_weight, self.first_bias = stock.new_parameters(
+            (out_channels, in_channels // groups, *first), bias, device, dtype
+        )
+        self.second_weight, self.second_bias = stock.new_parameters(
+            (out_channels, 1, *second), bias, device, dtype
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        stock.initialise(self.first_weight, self.first_bias)
+        stock.initialise(self.second_weight, self.second_bias)
+
+    def implementation(self, x: Tensor) -> str:
+        """The implementation that a call on `x` uses."""
+        if self.impl not in ("auto", "reference", "torch"):
+            raise UnsupportedCall(self.impl, "the separable filters have no such kernel")
+        return "reference" if self.impl == "reference" else "torch"
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_input(x.shape, self.in_channels, *self.axes)
+        batch = x if x.dim() == 4 else x.unsqueeze(0)
+        first, second = (self.first_weight, self.first_bias), (self.second_weight, self.second_bias)
+        if self.implementation(x) == "reference":
+            geometry = stock.reference_geometry(*self.axes)
+            y = reference.separable_conv2d(batch, first, second, self.order, *geometry, self.groups)
+        else:
+            first_axes, second_axes = separable_passes(*self.axes, self.order)
+            between = stock.conv2d(batch, *first, *first_axes, self.groups)
+            y = stock.conv2d(between, *second, *second_axes, self.out_channels)
+        return y if x.dim() == 4 else y.squeeze(0)
+
+    def extra_repr(self) -> str:
+        rows, cols = self.axes
+        return (
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
+            f"stride={(rows.stride, cols.stride)}, padding={self.padding!r}, groups={self.groups}, "
+            f"bias={self.first_bias is not None}, order={self.order!r}, impl={self.impl!r}"
+        )
+
+
+class FusedSeparableConv2d(SpatialSeparableConv2d):
+    """Two 1-D passes of length K+1, each with stride 2 along its own axis.
+
+    `kernel_size` and `padding` are those of the K x K convolution that, with a 2x2 mean, it replaces.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: IntOrPair,
+        *,
+        padding: Padding = 0,
+        groups: int = 1,
+        bias: bool = True,
+        order: str = "hv",
+        impl: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        rows, cols = fused_axes(kernel_size, padding)
+        shared: dict[str, Any] = {"groups": groups, "bias": bias, "order": order, "impl": impl}
+        super().__init__(
+            in_channels, out_channels, (rows.kernel, cols.kernel), device=device, dtype=dtype, **shared
+        )
+        self.axes, self.padding, self.kernel_size = (rows, cols), padding, (rows.kernel - 1, cols.kernel - 1)
