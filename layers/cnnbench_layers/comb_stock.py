@@ -34,7 +34,7 @@ def quartered(x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) ->
             if kernels.numel() == 0:
                 continue
             source = x if groups == EVERY else x.unflatten(1, (spec.groups, -1))[:, groups].flatten(1, 2)
-            part_weight = kernels.flatten(0, 1).contiguous(memory_format=result_format(x, weight))
+            part_weight = kernels.flatten(0, 1).clone(memory_format=result_format(x, weight))
             part_bias = None
             if bias is not None:
                 part_bias = (

@@ -64,6 +64,7 @@ class FusedConvPool2d(nn.Module):
 
     def extra_repr(self) -> str:
         return (
-            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, padding={self.padding!r}, "
-            f"groups={self.groups}, bias={self.bias is not None}, impl={self.impl!r}"
+            f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}, "
+            f"padding={self.padding!r}, groups={self.groups}, bias={self.bias is not None}, "
+            f"impl={self.impl!r}"
         )

@@ -83,7 +83,8 @@ comb_conv2d = define(
     _forward_fake,
 )
 comb_conv2d_backward = define(
-    "comb_conv2d_backward(Tensor grad, Tensor x, Tensor weight, int[] spec, str backend, bool[] needs) -> Tensor[]",
+    "comb_conv2d_backward(Tensor grad, Tensor x, Tensor weight, int[] spec, str backend, bool[] needs)"
+    " -> Tensor[]",
     _backward,
     _backward_fake,
 )

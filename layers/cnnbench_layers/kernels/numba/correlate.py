@@ -1,0 +1,114 @@
+"""Comb's weight and bias gradients: the input correlated with the convolved cells of the output's gradient.
+
+An item is a panel of one parity's slots by a block of input channels, over one part of the pixels. Parts
+write separate copies of the gradient, so the result does not depend on which thread took which item.
+"""
+
+from typing import Any
+
+from cnnbench_layers.kernels.numba.convolve import panel_of, slot_channels
+from cnnbench_layers.kernels.numba.copying import clear, copy_box, share
+from cnnbench_layers.kernels.numba.lattices import (
+    COLS,
+    FIRST_TAP,
+    PARITY,
+    ROWS,
+    SOURCE,
+    TAP_COUNT,
+    TARGET,
+    WIDTH,
+    chunk_of,
+    list_offsets,
+)
+from cnnbench_layers.kernels.numba.target import LANES
+from cnnbench_layers.kernels.numba.threads import kernel, routine
+from cnnbench_layers.kernels.numba.tiles import multiply_over_pixels
+from cnnbench_layers.kernels.numba.vector import add, at, floats, ints, load, load_part, splat, store
+
+
+@routine
+def _list_chunk(
+    job: Any, chunk: int, parity: int, sources: Any, cells: Any, runs: Any, run_counts: Any
+) -> int:
+    """List a chunk's pixels and, for each tap, the runs of them that it applies to. Returns their number."""
+    for tap in range(job.taps):
+        run_counts[tap] = 0
+    listed = 0
+    for index in range(job.lattices):
+        lattice = at(ints(job.table), index * WIDTH)
+        if lattice[PARITY] != parity:
+            continue
+        start, stop = chunk_of(job.batch * lattice[ROWS] * lattice[COLS], chunk, job.chunks, index)
+        if start == stop:
+            continue
+        list_offsets(at(sources, listed), lattice, SOURCE, start, stop)
+        list_offsets(at(cells, listed), lattice, TARGET, start, stop)
+        taps = at(ints(job.tap_table), 2 * lattice[FIRST_TAP])
+        for i in range(lattice[TAP_COUNT]):
+            tap = taps[2 * i + 1] - parity * job.taps
+            run = at(runs, 3 * (tap * job.lattices + run_counts[tap]))
+            run[0], run[1], run[2] = taps[2 * i], listed, listed + stop - start
+            run_counts[tap] += 1
+        listed += stop - start
+    return listed
+
+
+@routine
+def _pack_cells(
+    packed: Any, bias_sums: Any, source: Any, cells: Any, count: int, columns: int, width: int
+) -> None:
+    for i in range(0, width, LANES):
+        sums = splat(0.0)
+        for k in range(count):
+            value = load_part(source, cells[k] + i, columns - i)
+            store(packed, k * width + i, value)
+            sums = add(sums, value)
+        store(bias_sums, i, add(load(bias_sums, i), sums))
+
+
+@kernel(
+    "source cells weight bias out_step in_step tap_step table tap_table lattices batch groups in_per_group "
+    "out_per_group parities taps slots panels blocks parts chunks tile_rows most_rows bias_at packed_at offsets_at"
+)
+def correlate(job: Any, item: int, scratch: int) -> None:
+    sums, sources = floats(scratch), ints(scratch + 4 * job.offsets_at)
+    bias_sums, packed = at(sums, job.bias_at), at(sums, job.packed_at)
+    cells, run_counts = at(sources, job.most_rows), at(sources, 2 * job.most_rows)
+    runs, out_channels = at(run_counts, job.taps), job.groups * job.out_per_group
+    rest, parity = divmod(item, job.parities)
+    rest, panel = divmod(rest, job.panels)
+    rest, block = divmod(rest, job.blocks)
+    part, group = divmod(rest, job.groups)
+    column, columns, vectors = panel_of(job.slots, panel, job.panels)
+    start, stop = share(job.in_per_group, block, job.blocks)
+    width, depth = vectors * LANES, stop - start
+    tiles = (depth + job.tile_rows - 1) // job.tile_rows
+    source = at(floats(job.source), group * job.in_per_group + start)
+    clear(bias_sums, width)
+
+    first_chunk, end_chunk = share(job.chunks, part, job.parts)
+    for chunk in range(first_chunk, end_chunk):
+        count = _list_chunk(job, chunk, parity, sources, cells, runs, run_counts)
+        gradient = at(floats(job.cells), group * job.slots + column)
+        _pack_cells(packed, bias_sums, gradient, cells, count, columns, width)
+        for tile in range(tiles):
+            first, end = share(depth, tile, tiles)
+            for tap in range(job.taps):
+                out, tap_runs = at(sums, (tap * depth + first) * width), at(runs, 3 * tap * job.lattices)
+                inputs, accumulate = at(source, first), chunk - first_chunk
+                multiply_over_pixels(
+                    end - first, vectors, out, accumulate, inputs, sources, packed, tap_runs, run_counts[tap]
+                )
+
+    channel, present = slot_channels(job, parity, group, column, columns)
+    channel += part * out_channels
+    copy_box(
+        at(floats(job.weight), channel * job.out_step + start * job.in_step),
+        sums,
+        (job.taps, job.tap_step, depth * width),
+        (depth, job.in_step, width),
+        (present, job.parities * job.out_step, 1),
+    )
+    if block == 0:
+        for slot in range(present):
+            floats(job.bias)[channel + slot * job.parities] = bias_sums[slot]
