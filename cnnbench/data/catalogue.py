@@ -1,6 +1,6 @@
 """The standard data sets: what they hold, how to recognise them and where they are published."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,8 +13,8 @@ class Standard:
     # Both sums are the same in any file format and any order of the images.
     train_pixel_sum: int
     labelled_sum: int | None  # of (label + 1) x pixel over both splits, where it is known
-    mirrors: tuple[str, ...]
-    md5_by_file: dict[str, str]
+    mirrors: tuple[str, ...] = field(compare=False)
+    md5_by_file: dict[str, str] = field(compare=False)
 
 
 _CIFAR_MIRRORS = ("https://www.cs.toronto.edu/~kriz/", "https://dataset.bj.bcebos.com/cifar/")

@@ -112,9 +112,8 @@ def _decode(source: Source, tree: Tree, classes: tuple[str, ...], size: int, cha
             file = source.root / name
             with reading(file):
                 picture = pictures.decode(source.read(name), size, file)
-            images[index] = np.atleast_3d(picture.convert("L") if channels == 1 else picture).transpose(
-                2, 0, 1
-            )
+            pixels = np.asarray(picture.convert("L") if channels == 1 else picture)
+            images[index] = np.atleast_3d(pixels).transpose(2, 0, 1)
     return Split(images, np.array([label for _, label in labelled], np.int64))
 
 

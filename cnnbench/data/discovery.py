@@ -30,14 +30,14 @@ class _Candidate:
 
 def discover(source: Source, wanted: Standard, *, accept_other: bool) -> Found | None:
     """`wanted` if it is there, or else the only data set there. None if there is no standard format."""
-    candidates = sorted(_candidates(source, wanted), key=lambda candidate: candidate.likely is not wanted)
+    candidates = sorted(_candidates(source, wanted), key=lambda candidate: candidate.likely != wanted)
     found = []
     for candidate in candidates:
         if wanted in candidate.possible:
             found.append(copy := candidate.read())
-            if copy.standard is wanted and copy.dataset.complete:
+            if copy.standard == wanted and copy.dataset.complete:
                 return copy
-    if matching := [copy for copy in found if copy.standard is wanted]:
+    if matching := [copy for copy in found if copy.standard == wanted]:
         return _only(source, matching)
     if not candidates:
         return None

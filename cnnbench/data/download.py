@@ -84,7 +84,8 @@ def _answers(urls: list[str]) -> Iterator[tuple[str, str | None]]:
 
 def _fetch(url: str, md5: str, target: Path) -> str | None:
     """The fault, or None once the file is in place."""
-    import pooch  # only once a mirror has answered: a machine with no network does without it
+    # Imported only once a mirror has answered, so that a machine with no network does without it.
+    import pooch  # type: ignore[import-untyped]
 
     tell(f"Downloading {url}")
     pooch.get_logger().setLevel("WARNING")

@@ -15,8 +15,8 @@ from cnnbench.errors import BadInput
 
 MIB = 1 << 20
 MAX_BYTES = 1024 * MIB
-# Pictures compress about 5 to 1. Small files are exempt, since synthetic data can compress far better.
-MAX_EXPANSION = 100
+# MNIST compresses 5 to 1. Small files are exempt, since synthetic data can compress far better.
+MAX_EXPANSION = 20
 EXEMPT_BYTES = 256 * MIB
 
 _DECOMPRESSORS = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}

@@ -31,7 +31,7 @@ def load(
     if source is None:
         return _from_cache(wanted)
     if source == "sample":
-        if name and wanted is not MNIST:
+        if name and wanted != MNIST:
             raise BadInput(f"The bundled sample is of MNIST, not {wanted.title}. Leave out --dataset.")
         return load_sample()
     if not source:
@@ -39,7 +39,7 @@ def load(
 
     files = open_source(Path(os.path.expanduser(source)))
     if found := discover(files, wanted, accept_other=not name):
-        if found.standard is not wanted:
+        if found.standard != wanted:
             tell(f"{files.root} holds no {wanted.title}; using {found.dataset.name} from {found.place}.")
         return found.dataset
     if not name:
@@ -71,7 +71,7 @@ def _from_cache(standard: Standard) -> Dataset:
     try:
         return load_cached(standard)
     except Failure as failure:
-        if standard is not MNIST:
+        if standard != MNIST:
             raise Failure(
                 f"{failure} If you have a copy, give its folder or archive with --data."
             ) from failure

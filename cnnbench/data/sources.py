@@ -30,7 +30,7 @@ def open_source(root: Path) -> Source:
         if not root.is_file():
             raise BadInput(f"There is no folder or archive at {root}. Give --data one, or the word 'sample'.")
         content = _read_file(root)
-        return _open_zip(root, content) if content.startswith(b"PK") else _open_tar(root, content)
+        return _open_zip(root, content) if content.startswith(b"PK\3\4") else _open_tar(root, content)
 
 
 def _read_file(path: Path) -> bytes:
@@ -39,7 +39,7 @@ def _read_file(path: Path) -> bytes:
 
 
 def _is_clutter(part: str) -> bool:
-    return part.startswith(".") or part == "__MACOSX"
+    return (part.startswith(".") and part != "..") or part == "__MACOSX"
 
 
 def _check_count(root: Path, count: int) -> None:
@@ -109,4 +109,7 @@ def _open_tar(root: Path, packed: bytes) -> Source:
                 spans[member.name] = slice(member.offset_data, member.offset_data + member.size)
             elif member.islnk() and member.linkname in spans:
                 spans[member.name] = spans[member.linkname]
+        # tarfile takes a cut or garbled header for the end, which would pass off part of a set as a subset.
+        if not content.startswith(bytes(tarfile.BLOCKSIZE), archive.offset):
+            raise ValueError("it breaks off before its end")
     return _archive(root, list(spans), lambda name: content[spans[name]])
