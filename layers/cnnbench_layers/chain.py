@@ -1,43 +1,139 @@
 """A sequence of thin layers that runs as one kernel in each direction."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
-from cnnbench_layers import wiring
+from cnnbench_layers import chain_ops, wiring
+from cnnbench_layers.choice import UnsupportedCall, operand_obstacle, wants_stock_operators
 from cnnbench_layers.geometry import check_choice
+from cnnbench_layers.kernels import numba as cpu_kernels
+from cnnbench_layers.ops import only_needed, spread
 from cnnbench_layers.sparse import TableConv2d
 from cnnbench_layers.subsampling import Subsampling2d
 
+IMPLS = ("auto", "torch", "numba")
+
 
 class TableChain(nn.Module):
-    def __init__(self, layers: dict[str, nn.Module], *, impl: str = "auto") -> None:
+    """Applies named layers in order: `TableConv2d`, `Subsampling2d`, `nn.Linear`, `nn.Tanh`, `nn.Flatten`.
+
+    With `impl="torch"` each layer is called. With `impl="numba"` code is generated for the whole chain and
+    the input's size, which suits small maps. `auto` takes the kernel wherever it can serve the call.
+    """
+
+    def __init__(self, layers: Mapping[str, nn.Module], *, impl: str = "auto") -> None:
         super().__init__()
-        check_choice("impl", impl, ("auto", "torch"))
+        check_choice("impl", impl, IMPLS)
         self.impl = impl
         for name, layer in layers.items():
             self.add_module(name, layer)
 
+    def layers(self) -> list[Any]:
+        """Unlike `children`, this repeats a layer that is used twice."""
+        return list(self._modules.values())
+
     def macs(self, shape: wiring.Shape) -> int:
-        steps = tuple(map(_step, self.children()))
-        return sum(stage.macs for stage in wiring.stages(steps, shape))
+        """The multiply-adds of convolutions and neurons for one input of this shape."""
+        return sum(stage.macs for stage in wiring.stages(tuple(map(_step, self.layers())), shape))
 
     def implementation(self, x: Tensor) -> str:
-        return "torch"
+        """The implementation that a call on `x` uses."""
+        return "torch" if self._kernel_call(x) is None else "numba"
 
     def forward(self, x: Tensor) -> Tensor:
-        for layer in self.children():
-            x = layer(x)
-        return x
+        call = self._kernel_call(x)
+        if call is None:
+            for layer in self.layers():
+                x = layer(x)
+            return x
+        chain, parameters = call
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *parameters)):
+            return _Kernels.apply(self, chain, x, *parameters)
+        return chain_ops.table_chain(x, parameters, chain, False)[0]
+
+    def extra_repr(self) -> str:
+        return f"impl={self.impl!r}"
+
+    def _kernel_call(self, x: Tensor) -> tuple[str, list[Tensor]] | None:
+        """The encoded chain and its parameters, or None where stock operators are to run."""
+        check_choice("impl", self.impl, IMPLS)
+        # A compiler gains nothing from an opaque chain, and cannot trace its encoding.
+        if self.impl == "torch" or (self.impl == "auto" and torch.compiler.is_compiling()):
+            return None
+        layers = self.layers()
+        try:
+            steps = tuple(map(_step, layers))
+            parameters = [p for layer in layers for p in layer._parameters.values()]
+            _check_call(x, layers, parameters)
+        except UnsupportedCall:
+            if self.impl == "auto":
+                return None
+            raise
+        return wiring.encode(steps, tuple(x.shape[1:])), parameters
 
 
-def _step(layer: nn.Module) -> wiring.Step:
-    if isinstance(layer, TableConv2d):
+def _step(layer: Any) -> wiring.Step:
+    """By exact type, since a subclass may compute something else."""
+    kind = type(layer)
+    if kind is TableConv2d:
         return layer.wiring
-    if isinstance(layer, nn.Linear):
+    if kind is nn.Tanh:
+        return "tanh"
+    if kind is Subsampling2d:
+        return "subsample"
+    if kind is nn.Linear and layer.bias is not None:
         return wiring.Dense(layer.in_features, layer.out_features)
-    return (
-        "subsample"
-        if isinstance(layer, Subsampling2d)
-        else "tanh"
-        if isinstance(layer, nn.Tanh)
-        else "flatten"
-    )
+    if kind is nn.Flatten and (layer.start_dim, layer.end_dim) == (1, -1):
+        return "flatten"
+    raise UnsupportedCall("numba", f"it has no code for {layer}")
+
+
+def _check_call(x: Tensor, layers: list[nn.Module], parameters: list[Tensor]) -> None:
+    reason = cpu_kernels.obstacle(x) or operand_obstacle(x, *parameters)
+    if reason:
+        raise UnsupportedCall("numba", reason)
+    if not parameters or x.dim() not in (2, 4):
+        raise UnsupportedCall("numba", "it needs a layer with weights, and a batch of images or of rows")
+    if torch.is_autocast_enabled("cpu"):
+        raise UnsupportedCall("numba", "it computes in float32, and autocast is on")
+    if wants_stock_operators(x, parameters[0]):
+        raise UnsupportedCall("numba", "tracing, export and tensor subclasses need stock operators")
+    if any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks for m in layers):
+        raise UnsupportedCall("numba", "a layer has hooks, and the kernel does not call the layers")
+
+
+class _Kernels(torch.autograd.Function):
+    """Not `register_autograd`, whose handling of tensor lists costs as much as a small chain does."""
+
+    @staticmethod
+    def forward(ctx: Any, module: TableChain, chain: str, x: Tensor, *parameters: Tensor) -> Tensor:
+        y, kept = chain_ops.table_chain(x, parameters, chain, True)
+        ctx.save_for_backward(kept, x, *parameters)
+        ctx.module, ctx.chain = module, chain
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kept, x, *parameters = ctx.saved_tensors
+        needs = ctx.needs_input_grad[2:]
+        if torch.is_grad_enabled():
+            return None, None, *_differentiable_gradients(ctx.module, grad, [x, *parameters], needs)
+        trains = any(needs[1:])
+        grad_x, joined = chain_ops.table_chain_backward(grad, kept, parameters, ctx.chain, needs[0], trains)
+        gradients = torch._utils._unflatten_dense_tensors(joined, parameters) if trains else [None] * len(parameters)
+        return None, None, grad_x if needs[0] else None, *gradients
+
+
+def _differentiable_gradients(
+    module: TableChain, grad: Tensor, operands: list[Tensor], needs: tuple[bool, ...]
+) -> tuple[Tensor | None, ...]:
+    """The kernel's gradients have no gradients of their own, so `create_graph` takes the stock form."""
+    # Views, so that the derivative stops here even where a parameter also helped to produce the input.
+    operands = [operand.view_as(operand) for operand in operands]
+    y, remaining = operands[0], iter(operands[1:])
+    for layer in module.layers():
+        y = torch.func.functional_call(layer, dict(zip(layer._parameters, remaining, strict=False)), (y,))
+    return spread(torch.autograd.grad(y, only_needed(operands, needs), grad, create_graph=True), needs)

@@ -70,6 +70,4 @@ class TableConv2d(nn.Module):
 
     def extra_repr(self) -> str:
         inputs, table, kernel, stride = self.wiring
-        return (
-            f"{inputs}, {len(table)}, connections={len(self.weight)}, kernel_size={kernel}, stride={stride}"
-        )
+        return f"{inputs}, {len(table)}, connections={len(self.weight)}, kernel_size={kernel}, stride={stride}"

@@ -26,12 +26,7 @@ class Wiring(NamedTuple):
         return sum(map(len, self.table)), *self.kernel
 
     def output(self, shape: Shape) -> Shape:
-        if (
-            len(shape) != 3
-            or shape[0] != self.inputs
-            or shape[1] < self.kernel[0]
-            or shape[2] < self.kernel[1]
-        ):
+        if len(shape) != 3 or shape[0] != self.inputs or shape[1] < self.kernel[0] or shape[2] < self.kernel[1]:
             height, width = self.kernel
             raise ValueError(f"expected {self.inputs} maps of at least {height}x{width}, got shape {shape}")
         sizes = zip(shape[1:], self.kernel, self.stride, strict=True)
