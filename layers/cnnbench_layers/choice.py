@@ -24,9 +24,7 @@ def operand_obstacle(x: Tensor, *parameters: Tensor | None) -> str | None:
         if tensor is None:
             continue
         if tensor.dtype != x.dtype or tensor.device != x.device:
-            return (
-                f"the input is {x.dtype} on {x.device}, but a parameter is {tensor.dtype} on {tensor.device}"
-            )
+            return f"the input is {x.dtype} on {x.device}, but a parameter is {tensor.dtype} on {tensor.device}"
         if tensor.layout != torch.strided:
             return f"it needs dense tensors, not {tensor.layout}"
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():

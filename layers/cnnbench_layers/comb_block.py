@@ -82,12 +82,8 @@ class CombBlock(nn.Module):
         """`self.bn` on values whose second axis holds these channels."""
         bn = self.bn
         running = (bn.running_mean, bn.running_var)
-        mean, variance, weight, bias = (
-            None if t is None else t[channels] for t in (*running, bn.weight, bn.bias)
-        )
-        result = F.batch_norm(
-            values, mean, variance, weight, bias, bn.training or mean is None, momentum, bn.eps
-        )
+        mean, variance, weight, bias = (None if t is None else t[channels] for t in (*running, bn.weight, bn.bias))
+        result = F.batch_norm(values, mean, variance, weight, bias, bn.training or mean is None, momentum, bn.eps)
         for buffer, updated in zip(running, (mean, variance), strict=True):
             if bn.training and buffer is not None and updated is not None:
                 buffer.index_copy_(0, channels, updated)

@@ -17,9 +17,7 @@ EVERY = slice(None)
 
 def masked(x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> Tensor:
     geometry = stock.reference_geometry(spec.rows, spec.cols)
-    y = reference.comb_conv2d(
-        x, weight, bias, *geometry, spec.groups, spec.interleave, spec.phase, spec.divisor
-    )
+    y = reference.comb_conv2d(x, weight, bias, *geometry, spec.groups, spec.interleave, spec.phase, spec.divisor)
     return y.contiguous(memory_format=result_format(x, weight))
 
 
@@ -37,9 +35,7 @@ def quartered(x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) ->
             part_weight = kernels.flatten(0, 1).clone(memory_format=result_format(x, weight))
             part_bias = None
             if bias is not None:
-                part_bias = (
-                    bias.unflatten(0, (spec.groups, per_group))[groups, channels].flatten().contiguous()
-                )
+                part_bias = bias.unflatten(0, (spec.groups, per_group))[groups, channels].flatten().contiguous()
             for row in range(min(2, height)):
                 col = (parity + spec.phase + row) % 2
                 if col >= width:

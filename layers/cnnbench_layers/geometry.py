@@ -98,9 +98,7 @@ def resolve_axes(
 
 def fused_axes(kernel_size: IntOrPair, padding: Padding) -> tuple[Axis, Axis]:
     """A convolution and the 2x2 mean after it, as one window: a tap longer, in steps of two."""
-    rows, cols = (
-        axis._replace(kernel=axis.kernel + 1, stride=2) for axis in resolve_axes(kernel_size, 1, padding)
-    )
+    rows, cols = (axis._replace(kernel=axis.kernel + 1, stride=2) for axis in resolve_axes(kernel_size, 1, padding))
     return rows, cols
 
 

@@ -63,9 +63,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int]) -
 def _convolve_backward(
     cells: Tensor, uniform: Tensor, x: Tensor, weight: Tensor, spec: list[int], needs: list[bool]
 ) -> list[Tensor]:
-    gradients = ops.kernels("numba").backward_halves(
-        cells, uniform, x, weight, CombSpec.unflatten(spec), needs
-    )
+    gradients = ops.kernels("numba").backward_halves(cells, uniform, x, weight, CombSpec.unflatten(spec), needs)
     return ops.only_needed(gradients, needs)
 
 
@@ -79,8 +77,7 @@ convolve = ops.define(
     lambda x, weight, bias, spec: _empty_halves(x, spec, sizes_of(x, weight)),
 )
 convolve_backward = ops.define(
-    "comb_halves_backward(Tensor cells, Tensor uniform, Tensor x, Tensor weight, int[] spec, bool[] needs)"
-    " -> Tensor[]",
+    "comb_halves_backward(Tensor cells, Tensor uniform, Tensor x, Tensor weight, int[] spec, bool[] needs) -> Tensor[]",
     _convolve_backward,
     lambda cells, uniform, x, weight, spec, needs: ops.empty_gradients(x, weight, needs),
 )
@@ -112,9 +109,7 @@ def _save_layer(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.layer = [value for value in inputs if isinstance(value, list)]
 
 
-torch.library.register_autograd(
-    convolve, _convolve_gradients, setup_context=ops.save_operands, lib=ops.LIBRARY
-)
+torch.library.register_autograd(convolve, _convolve_gradients, setup_context=ops.save_operands, lib=ops.LIBRARY)
 # Each is the other's transpose, so they have derivatives of every order.
 torch.library.register_autograd(
     merge,
@@ -136,7 +131,5 @@ def _forward_flops(x: Any, weight: Any, bias: Any, spec: list[int], **_: Any) ->
 
 
 @register_flop_formula(torch.ops.cnnbench.comb_halves_backward)
-def _backward_flops(
-    cells: Any, uniform: Any, x: Any, weight: Any, spec: list[int], needs: list[bool], **_: Any
-) -> int:
+def _backward_flops(cells: Any, uniform: Any, x: Any, weight: Any, spec: list[int], needs: list[bool], **_: Any) -> int:
     return ops.gradient_flops(x, weight, spec, needs)

@@ -49,9 +49,7 @@ def _forward_fake(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int
 def _backward(
     grad: Tensor, x: Tensor, weight: Tensor, spec: list[int], backend: str, needs: list[bool]
 ) -> list[Tensor]:
-    return only_needed(
-        kernels(backend).backward(grad, x, weight, CombSpec.unflatten(spec), tuple(needs)), needs
-    )
+    return only_needed(kernels(backend).backward(grad, x, weight, CombSpec.unflatten(spec), tuple(needs)), needs)
 
 
 def _backward_fake(
@@ -83,8 +81,7 @@ comb_conv2d = define(
     _forward_fake,
 )
 comb_conv2d_backward = define(
-    "comb_conv2d_backward(Tensor grad, Tensor x, Tensor weight, int[] spec, str backend, bool[] needs)"
-    " -> Tensor[]",
+    "comb_conv2d_backward(Tensor grad, Tensor x, Tensor weight, int[] spec, str backend, bool[] needs) -> Tensor[]",
     _backward,
     _backward_fake,
 )
@@ -124,15 +121,11 @@ torch.library.register_autograd(comb_conv2d, _gradients, setup_context=save_oper
 def convolution_flops(x_shape: Sequence[int], weight_shape: Sequence[int], spec: list[int]) -> int:
     """Like torch's own formulas: convolution only, two per multiply-add, padding taps included."""
     comb = CombSpec.unflatten(spec)
-    positions = comb.convolved_positions(
-        weight_shape[0], comb.rows.output(x_shape[2]), comb.cols.output(x_shape[3])
-    )
+    positions = comb.convolved_positions(weight_shape[0], comb.rows.output(x_shape[2]), comb.cols.output(x_shape[3]))
     return 2 * x_shape[0] * positions * math.prod(weight_shape[1:])
 
 
-def gradient_flops(
-    x_shape: Sequence[int], weight_shape: Sequence[int], spec: list[int], needs: list[bool]
-) -> int:
+def gradient_flops(x_shape: Sequence[int], weight_shape: Sequence[int], spec: list[int], needs: list[bool]) -> int:
     return convolution_flops(x_shape, weight_shape, spec) * (needs[0] + (needs[1] or needs[2]))
 
 
@@ -142,7 +135,5 @@ def _forward_flops(x: Any, weight: Any, bias: Any, spec: list[int], backend: str
 
 
 @register_flop_formula(torch.ops.cnnbench.comb_conv2d_backward)
-def _backward_flops(
-    grad: Any, x: Any, weight: Any, spec: list[int], backend: str, needs: list[bool], **_: Any
-) -> int:
+def _backward_flops(grad: Any, x: Any, weight: Any, spec: list[int], backend: str, needs: list[bool], **_: Any) -> int:
     return gradient_flops(x, weight, spec, needs)

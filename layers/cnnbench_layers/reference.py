@@ -60,9 +60,7 @@ def zero_pad(x: Tensor, padding: Sides) -> Tensor:
     return F.pad(x, (left, right, top, bottom))
 
 
-def correlate(
-    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, dilation: Pair, groups: int
-) -> Tensor:
+def correlate(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, dilation: Pair, groups: int) -> Tensor:
     """y[j,p,q] = b[j] + sum over i,u,v of w[j,i,u,v] * x[i, p*stride + u*dilation, q*stride + v*dilation]"""
     height = (x.shape[2] - dilation[0] * (weight.shape[2] - 1) - 1) // stride[0] + 1
     width = (x.shape[3] - dilation[1] * (weight.shape[3] - 1) - 1) // stride[1] + 1

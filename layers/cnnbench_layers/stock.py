@@ -38,9 +38,7 @@ def initialise(weight: Tensor, bias: Tensor | None) -> None:
             nn.init.uniform_(parameter, -bound, bound)
 
 
-def reference_geometry(
-    rows: Axis, cols: Axis
-) -> tuple[tuple[int, int], tuple[int, int, int, int], tuple[int, int]]:
+def reference_geometry(rows: Axis, cols: Axis) -> tuple[tuple[int, int], tuple[int, int, int, int], tuple[int, int]]:
     """Stride, padding and dilation as `reference` takes them."""
     padding = (rows.before, rows.after, cols.before, cols.after)
     return (rows.stride, cols.stride), padding, (rows.dilation, cols.dilation)

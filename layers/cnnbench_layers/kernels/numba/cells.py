@@ -46,9 +46,7 @@ def sum_channels(source: Any, count: int) -> float:
 
 
 @inlined
-def _merge_group(
-    channels: Any, cell: Any, uniform: Any, count: int, parity: int, first: int, parities: int
-) -> None:
+def _merge_group(channels: Any, cell: Any, uniform: Any, count: int, parity: int, first: int, parities: int) -> None:
     filler = splat(uniform[0])
     if parities == 2:
         for i in range(0, count, 2 * LANES):
@@ -59,9 +57,7 @@ def _merge_group(
 
 
 @inlined
-def _split_group(
-    channels: Any, cell: Any, uniform: Any, count: int, parity: int, first: int, parities: int
-) -> None:
+def _split_group(channels: Any, cell: Any, uniform: Any, count: int, parity: int, first: int, parities: int) -> None:
     rest = splat(0.0)
     if parities == 2:
         for i in range(0, count, 2 * LANES):

@@ -48,9 +48,7 @@ def slot_channels(job: Any, parity: int, group: int, first_slot: int, slots: int
 
 
 @routine
-def _pack(
-    job: Any, packed: Any, group: int, column: int, columns: int, width: int, start: int, depth: int
-) -> None:
+def _pack(job: Any, packed: Any, group: int, column: int, columns: int, width: int, start: int, depth: int) -> None:
     """Weights as parity x tap x depth x width. The gradient reduces over slots, the forward pass over inputs."""
     backward = job.mode == INPUT_GRADIENT
     slab = depth * width

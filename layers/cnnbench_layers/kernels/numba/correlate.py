@@ -27,9 +27,7 @@ from cnnbench_layers.kernels.numba.vector import add, at, floats, ints, load, lo
 
 
 @routine
-def _list_chunk(
-    job: Any, chunk: int, parity: int, sources: Any, cells: Any, runs: Any, run_counts: Any
-) -> int:
+def _list_chunk(job: Any, chunk: int, parity: int, sources: Any, cells: Any, runs: Any, run_counts: Any) -> int:
     """List a chunk's pixels and, for each tap, the runs of them that it applies to. Returns their number."""
     for tap in range(job.taps):
         run_counts[tap] = 0
@@ -54,9 +52,7 @@ def _list_chunk(
 
 
 @routine
-def _pack_cells(
-    packed: Any, bias_sums: Any, source: Any, cells: Any, count: int, columns: int, width: int
-) -> None:
+def _pack_cells(packed: Any, bias_sums: Any, source: Any, cells: Any, count: int, columns: int, width: int) -> None:
     for i in range(0, width, LANES):
         sums = splat(0.0)
         for k in range(count):

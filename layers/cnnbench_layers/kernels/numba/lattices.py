@@ -107,9 +107,7 @@ def _cell_offsets(layer: Layer, row: int, col: int, pair_size: int, cell_size: i
     return [origin, layer.pairs * pair_size, width * pair_size, pair_size]
 
 
-def _pixel_offsets(
-    size: tuple[int, int], channels: int, row: int, col: int, steps: Iterable[int]
-) -> list[int]:
+def _pixel_offsets(size: tuple[int, int], channels: int, row: int, col: int, steps: Iterable[int]) -> list[int]:
     """The same into a channels-last image."""
     (height, width), (row_step, col_step) = size, steps
     return [channels * value for value in (row * width + col, height * width, row_step * width, col_step)]
@@ -146,9 +144,7 @@ def output_lattices(layer: Layer, compact: bool) -> Lattices:
         centre = -1 if linked is None else (linked[0] * layer.width + linked[1]) * channels
         offsets = _pixel_offsets(size, channels, 0, 0, steps)
         if compact:
-            offsets += _cell_offsets(
-                layer, rows.first, cols.first, layer.pair_size, spec.groups * layer.slots
-            )
+            offsets += _cell_offsets(layer, rows.first, cols.first, layer.pair_size, spec.groups * layer.slots)
         else:
             offsets += _pixel_offsets(layer.out_size, layer.out_channels, rows.first, cols.first, (2, 2))
         offsets += _cell_offsets(layer, rows.first, cols.first, 2 * spec.groups, spec.groups)

@@ -84,9 +84,7 @@ def _compile(function: Callable[..., None], *arguments: Any) -> Any:
             return _compiled[function]
         cached = f"*/{Path(function.__code__.co_filename).stem}.{function.__name__}-*"
         if not any(_code_folder().glob(cached)):
-            logging.getLogger("cnnbench_layers").info(
-                "Compiling the CPU kernels; they are cached for next time."
-            )
+            logging.getLogger("cnnbench_layers").info("Compiling the CPU kernels; they are cached for next time.")
         users_folder, config.CACHE_DIR = config.CACHE_DIR, str(_code_folder())
         try:
             _compiled[function] = build(cache=True)(function)

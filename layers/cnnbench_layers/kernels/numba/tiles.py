@@ -34,14 +34,10 @@ def _read(builder: ir.IRBuilder, table: Any, index: Any, width: int) -> list[Any
     return [builder.load(builder.gep(table, [builder.add(first, I64(column))])) for column in range(width)]
 
 
-def _define(
-    module: ir.Module, loops: Callable[..., None], rows: int, vectors: int, values: Sequence[Any]
-) -> Any:
+def _define(module: ir.Module, loops: Callable[..., None], rows: int, vectors: int, values: Sequence[Any]) -> Any:
     """One tile shape as a function of its own, so that it has all the registers to itself."""
     function_type = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-    function = ir.Function(
-        module, function_type, module.get_unique_name(f"tile{loops.__name__}_{rows}x{vectors}")
-    )
+    function = ir.Function(module, function_type, module.get_unique_name(f"tile{loops.__name__}_{rows}x{vectors}"))
     function.linkage = "internal"
     function.attributes.add("noinline")
     builder = ir.IRBuilder(function.append_basic_block())
@@ -65,9 +61,7 @@ def _define(
     return function
 
 
-def _dispatch(
-    builder: ir.IRBuilder, loops: Callable[..., None], rows: Any, vectors: Any, *values: Any
-) -> None:
+def _dispatch(builder: ir.IRBuilder, loops: Callable[..., None], rows: Any, vectors: Any, *values: Any) -> None:
     done = builder.append_basic_block()
     switch = builder.switch(builder.add(builder.mul(vectors, I64(16)), rows), done)
     for width, tallest in enumerate(UNIT.tile_rows, start=1):
@@ -84,9 +78,7 @@ def _over_taps(builder: ir.IRBuilder, step: Step, rows: int, width: Any, *operan
     a, pixels, b, taps, tap_count, depth = operands
     with cgutils.for_range(builder, tap_count) as tap:
         shift, slab = _read(builder, taps, tap.index, 2)
-        starts = [
-            builder.gep(a, [builder.add(pixel, shift)]) for pixel in _read(builder, pixels, I64(0), rows)
-        ]
+        starts = [builder.gep(a, [builder.add(pixel, shift)]) for pixel in _read(builder, pixels, I64(0), rows)]
         weights = builder.gep(b, [builder.mul(slab, builder.mul(depth, width))])
         with cgutils.for_range(builder, depth) as channel:
             elements = [builder.gep(start, [channel.index]) for start in starts]

@@ -55,9 +55,7 @@ def instruction(signature: Any) -> Callable[[Callable[..., Any]], Any]:
 
 
 def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *values: Any, **options: Any) -> Any:
-    declared = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(result, [v.type for v in values]), name
-    )
+    declared = cgutils.get_or_insert_function(builder.module, ir.FunctionType(result, [v.type for v in values]), name)
     return builder.call(declared, values, **options)
 
 
@@ -92,9 +90,7 @@ def ints(builder: ir.IRBuilder, address: Any) -> Any:
 @intrinsic
 def at(_: Any, pointer: Any, offset: Any) -> Any:
     """The pointer moved on by `offset` elements."""
-    return pointer(pointer, Int), lambda context, builder, signature, values: builder.gep(
-        values[0], values[1:]
-    )
+    return pointer(pointer, Int), lambda context, builder, signature, values: builder.gep(values[0], values[1:])
 
 
 @instruction(Vec(Float))
@@ -156,9 +152,7 @@ def fma(builder: ir.IRBuilder, a: Any, b: Any, c: Any) -> Any:
 
 @instruction(Float(Vec))
 def total(builder: ir.IRBuilder, value: Any) -> Any:
-    return call_llvm(
-        builder, f"llvm.vector.reduce.fadd.v{LANES}f32", F32, F32(-0.0), value, fastmath=("reassoc",)
-    )
+    return call_llvm(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", F32, F32(-0.0), value, fastmath=("reassoc",))
 
 
 @instruction(types.UniTuple(Vec, 2)(Vec, Vec))

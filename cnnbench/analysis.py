@@ -1,0 +1,153 @@
+"""Ratios, intervals and verdicts, derived from records."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cnnbench.records import Measurement, Mode, Peaks, Race, Side
+
+TRIM = 0.2
+# Separate runs differ by about this much, so a smaller difference is never called one.
+SMALLEST_DIFFERENCE = 1.01
+BUSY_LOAD = 0.1
+
+
+class Interval(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def student_t95(degrees: float) -> float:
+    """The factor on a standard error that gives a two-sided 95% interval."""
+    from scipy.special import stdtrit  # slow to import, and only intervals need it
+
+    return float(stdtrit(degrees, 0.975))
+
+
+def paired_speedup(baseline: Sequence[Sequence[float]], candidate: Sequence[Sequence[float]]) -> Interval:
+    """Baseline time over candidate time, with a 95% interval.
+
+    Neighbouring pairs are correlated, so each block counts once, by its median log ratio. The estimate is
+    the blocks' trimmed mean, and the interval is Tukey and McLaughlin's for it.
+    """
+    blocks = sorted(
+        statistics.median(math.log(a / b) for a, b in zip(*block, strict=True))
+        for block in zip(baseline, candidate, strict=True)
+    )
+    count, cut = len(blocks), int(TRIM * len(blocks))
+    kept = blocks[cut : count - cut]
+    winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
+    error = math.sqrt(statistics.variance(winsorised) * (count - 1) / (len(kept) * (len(kept) - 1)))
+    centre, reach = statistics.fmean(kept), student_t95(len(kept) - 1) * error
+    return Interval(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
+
+
+def median_time(blocks: Sequence[Sequence[float]]) -> float:
+    return statistics.median(time for block in blocks for time in block)
+
+
+def verdict(speedup: Interval) -> str:
+    if speedup.low > SMALLEST_DIFFERENCE:
+        return "faster"
+    return "slower" if speedup.high < 1 / SMALLEST_DIFFERENCE else "no clear difference"
+
+
+def is_busy(load: float | None) -> bool:
+    return load is not None and load > BUSY_LOAD
+
+
+def race_warnings(race: Race) -> list[str]:
+    warnings = []
+    if is_busy(race.other_load):
+        warnings.append("The machine was busy with other work, which can change a ratio. Repeat when it is idle.")
+    if not race.settled:
+        warnings.append("Times had not settled: they drifted by over 10% while sampling. Try a longer --seconds.")
+    if race.throttled_kept:
+        warnings.append("The GPU was throttled almost throughout, so the throttled samples were kept.")
+    elif race.throttled_pairs:
+        warnings.append(f"{race.throttled_pairs} pairs of samples were dropped because the GPU was throttled.")
+    return warnings
+
+
+@dataclass(frozen=True)
+class Performance:
+    """One side's figures."""
+
+    side: Side
+    seconds: float
+    peaks: Peaks
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.side.macs
+
+    @property
+    def flops_per_s(self) -> float:
+        return self.flops / self.seconds
+
+    @property
+    def share_of_peak(self) -> float:
+        return self.flops_per_s / self.peaks.flops_per_s
+
+    @property
+    def roofline_s(self) -> float:
+        return max(self.flops / self.peaks.flops_per_s, self.side.traffic_bytes / self.peaks.bytes_per_s)
+
+    @property
+    def kernel_s(self) -> float | None:
+        return sum(kernel.seconds for kernel in self.side.kernels) if self.side.kernels else None
+
+    @property
+    def launches(self) -> float | None:
+        return sum(kernel.launches for kernel in self.side.kernels) if self.side.kernels else None
+
+    def overhead_s(self, mode: Mode) -> float:
+        """Time that goes into starting kernels. A CPU operator's own time includes its dispatch."""
+        between = 0.0 if self.kernel_s is None else self.seconds - self.kernel_s
+        dispatch = (self.launches or 1) * self.peaks.call_s if mode.launch == "eager" else 0.0
+        return min(self.seconds, max(between, dispatch))
+
+
+class Comparison:
+    """A filter against its baseline."""
+
+    def __init__(self, measurement: Measurement, mode: Mode) -> None:
+        race, self.mode = measurement.race, mode
+        self.baseline = Performance(measurement.baseline, median_time(race.baseline), measurement.peaks)
+        self.candidate = Performance(measurement.candidate, median_time(race.candidate), measurement.peaks)
+        self.measured = paired_speedup(race.baseline, race.candidate)
+        self.verdict = verdict(self.measured)
+        # A comb layer with one output pixel can have nothing to compute.
+        self.counted = self.baseline.flops / self.candidate.flops if self.candidate.flops else None
+        self.roofline = self.baseline.roofline_s / self.candidate.roofline_s
+
+    def cause(self) -> str:
+        """One sentence on what most separates the measured ratio from the counted one."""
+        base, own, counted = self.baseline, self.candidate, self.counted
+        if counted is None:
+            return "Nothing is convolved at this size."
+        reached = self.measured.value / counted
+        rates = f"it runs at {own.share_of_peak:.0%} of the peak rate and the baseline at {base.share_of_peak:.0%}"
+        if own.side.executed_macs > 1.25 * own.side.macs and reached < 0.9:
+            excess = own.side.executed_macs / own.side.macs
+            return f"Unskipped work: it executes {excess:.2f} times the MACs that it needs."
+        if self.measured.low / SMALLEST_DIFFERENCE <= counted <= self.measured.high * SMALLEST_DIFFERENCE:
+            return "It matches the counted ratio."
+        if reached > 1:
+            return f"It passes the counted ratio only because the baseline is less efficient: {rates}."
+
+        # Split the time above the counted ideal into three parts, and name the largest.
+        ideal = base.seconds / counted
+        memory = min(own.seconds, base.seconds / self.roofline) - ideal
+        overhead = own.overhead_s(self.mode) - base.overhead_s(self.mode) / counted
+        efficiency = own.seconds - ideal - memory - max(overhead, 0)
+        gap = f"It reaches {reached:.0%} of the counted ratio, mainly because of"
+        if overhead > max(memory, efficiency) and own.overhead_s(self.mode) > 0.2 * own.seconds:
+            share = own.overhead_s(self.mode) / own.seconds
+            return f"{gap} launch overhead, about {share:.0%} of its time."
+        if memory > max(efficiency, 0):
+            return f"{gap} memory traffic, which limits the ratio to about {self.roofline:.2f}."
+        return f"{gap} kernel efficiency: {rates}."

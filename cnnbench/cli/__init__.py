@@ -1,0 +1,44 @@
+"""The command line. Each command imports torch inside its function, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import cnnbench
+from cnnbench.cli import layer, listing, report, selftest
+from cnnbench.errors import Failure
+
+app = typer.Typer(
+    help="A paper says this convolution is cheaper. Is it, on your hardware?",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("layer")(layer.command)
+app.command("list")(listing.command)
+app.command("report")(report.command)
+app.command("selftest")(selftest.command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"cnnbench {cnnbench.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="cnnbench")
+    except Failure as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,126 @@
+"""`cnnbench layer`."""
+
+import itertools
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cnnbench.cli import options, output
+from cnnbench.errors import BadInput, Failure
+from cnnbench.files import check_writable, write_text
+
+Passes = StrEnum("Passes", ["forward", "train", "both"])
+Launch = StrEnum("Launch", ["eager", "graph", "both"])
+L2 = StrEnum("L2", ["warm", "flushed", "both"])
+Uniform = StrEnum("Uniform", ["paper", "mean"])
+
+
+def _count(help: str, *names: str) -> Any:
+    return typer.Option(*names, min=1, max=10**9, metavar="N", help=help)
+
+
+def _pair(help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar="N|HxW", help=help)
+
+
+def command(
+    types: Annotated[
+        list[str],
+        typer.Option("--type", metavar="NAMES", help="Filters, separated by commas, or all. See `cnnbench list`."),
+    ] = ["comb"],  # noqa: B006
+    k: Annotated[str, _pair("The standard kernel's size.", "--k")] = "3",
+    c: Annotated[int, _count("Input and output channels.", "--c")] = 64,
+    cin: Annotated[int | None, _count("Input channels. [default: --c]")] = None,
+    cout: Annotated[int | None, _count("Output channels. [default: --c]")] = None,
+    size: Annotated[str, _pair("The input's size.")] = "32",
+    batch: Annotated[int, _count("Images per call.")] = 32,
+    padding: Annotated[str, typer.Option(metavar="same|valid|N", help="Zero padding.")] = "same",
+    stride: Annotated[str, _pair("Stride.")] = "1",
+    dilation: Annotated[str, _pair("Dilation.")] = "1",
+    groups: Annotated[int, _count("Channel groups; equal to --cin for depthwise.")] = 1,
+    bias: Annotated[bool, typer.Option(help="Give the layers a bias.")] = True,
+    next_k: Annotated[int | None, _count("The next layer's kernel, for the paper's formula. [default: --k]")] = None,
+    interleave: Annotated[bool, typer.Option(help="Comb: alternate the mask between channels.")] = True,
+    phase: Annotated[int, typer.Option(min=0, max=1, metavar="0|1", help="Comb: which half is convolved.")] = 0,
+    uniform: Annotated[Uniform, typer.Option(help="Comb: divide the sum by outputs, or by inputs.")] = Uniform.paper,
+    passes: Annotated[Passes, typer.Option("--pass", help="train is forward plus both gradients.")] = Passes.both,
+    input_grad: Annotated[bool, typer.Option(help="Turn off for a network's first layer.")] = True,
+    impl: Annotated[
+        list[str], typer.Option(metavar="NAMES", help="auto, all, or any of reference, torch, numba, triton.")
+    ] = ["auto"],  # noqa: B006
+    dtype: Annotated[options.Dtype, typer.Option(help="Of inputs and weights.")] = options.Dtype.float32,
+    device: options.DeviceOption = "auto",
+    threads: options.ThreadsOption = None,
+    tf32: options.Tf32Option = None,
+    launch: Annotated[Launch, typer.Option(help="CUDA: time eager calls or graph replays.")] = Launch.eager,
+    l2: Annotated[L2, typer.Option(help="CUDA: leave L2 warm, or flush it before each call.")] = L2.warm,
+    energy: Annotated[bool, typer.Option("--energy", help="CUDA: measure energy per call (4 s more a row).")] = False,
+    seconds: Annotated[float, typer.Option(metavar="S", help="The most sampling for one row.")] = 1.5,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Of inputs and weights.")] = 0,
+    kernels: options.KernelsOption = False,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace.")] = None,
+    format_name: options.FormatOption = options.Format.table,
+    export: options.ExportOption = None,
+) -> None:
+    """Measure filters against the standard layer that they replace."""
+    from cnnbench.records import Conv, Mode, Workload
+
+    kernel, steps, gaps = options.pair(k, "--k"), options.pair(stride, "--stride"), options.pair(dilation, "--dilation")
+    sides = _padding(padding.strip().lower(), kernel, steps, gaps)
+    conv = Conv(cin or c, cout or c, kernel, steps, sides, gaps, groups, bias, interleave, phase, uniform.value)
+    work = Workload(conv, batch, options.pair(size, "--size"), next_k or kernel[0], input_grad)
+    impls = options.names(impl, "--impl", ("auto", "all", "reference", "torch", "numba", "triton"))
+    modes = [Mode(*mode) for mode in itertools.product(_each(launch), _each(l2))]
+    if not 0 < seconds <= 3600:
+        raise BadInput(f"--seconds must be above 0 and at most 3600, not {seconds}.")
+    output.check_exports(export)
+    if trace is not None:
+        check_writable(trace)
+        if trace.resolve() in [path.resolve() for path in export or ()]:
+            raise BadInput(f"--trace and --export both name {trace}. Give each a file of its own.")
+
+    from cnnbench import bench, cases, filters
+    from cnnbench.measure.environment import new_profile, resolve_settings
+    from cnnbench.measure.trace import ChromeTrace
+    from cnnbench.report.layer import document
+
+    chosen = filters.select(options.names(types, "--type"))
+    settings = resolve_settings(device, dtype.value, threads, tf32, seconds=seconds, seed=seed, energy=energy)
+    if settings.device == "cpu" and modes != [Mode()]:
+        raise BadInput("--launch and --l2 choose how CUDA is timed, and the device is the CPU. Leave them out.")
+    if settings.device == "cpu" and energy:
+        output.note("Energy is read from an NVIDIA GPU, so on the CPU that field stays empty.")
+    planned = cases.plan(chosen, impls, _each(passes), work, settings, modes)
+
+    results, chrome_trace = [], ChromeTrace() if trace else None
+    with output.status_line() as show:
+        for index, case in enumerate(planned, start=1):
+            show(f"Measuring {case.label} on {settings.device}, {index} of {len(planned)}")
+            results.append(bench.run_case(case, chrome_trace))
+    if all(result.status == "skipped" for result in results):
+        raise Failure(f"Nothing was measured: {results[-1].reason}.")
+    profile = new_profile("layer", settings.device, layers=results)
+    output.emit(document(profile, kernels), profile, format_name, export)
+    if trace and chrome_trace:
+        write_text(trace, chrome_trace.dumps())
+        output.note(f"Wrote {trace}")
+    if any(result.status == "failed" for result in results):
+        raise Failure("An implementation gave a wrong result.")
+
+
+def _each(choice: StrEnum) -> list[Any]:
+    return [member.value for member in type(choice) if member != "both" and choice in ("both", member)]
+
+
+def _padding(text: str, kernel: tuple[int, int], stride: tuple[int, int], dilation: tuple[int, int]) -> Any:
+    if text != "same":
+        return (0, 0) if text == "valid" else options.pair(text, "--padding", 0, "same, valid, ")
+    if stride == (1, 1):
+        return "same"
+    # torch has no strided "same"; the same padding as at stride 1 gives the size divided by the stride.
+    totals = [gap * (taps - 1) for taps, gap in zip(kernel, dilation, strict=True)]
+    if any(total % 2 for total in totals):
+        raise BadInput("--padding same is uneven for an even kernel, and needs stride 1. Give --padding a number.")
+    return totals[0] // 2, totals[1] // 2

@@ -1,0 +1,116 @@
+"""Results go to standard output and to files; progress and notes go to standard error."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from cnnbench.errors import BadInput, Failure
+from cnnbench.files import check_writable, replacing, write_text
+
+if TYPE_CHECKING:
+    from cnnbench.records import Profile
+    from cnnbench.report.document import Document, Picture
+
+EXTENSIONS = (".csv", ".md", ".html", ".json")
+
+
+def check_exports(paths: Sequence[Path] | None) -> None:
+    for path in paths or ():
+        if path.suffix.lower() not in EXTENSIONS:
+            raise BadInput(f"Cannot tell what to write to {path}. End its name in {', '.join(EXTENSIONS)}.")
+        check_writable(path)
+
+
+def emit(document: "Document", profile: "Profile | None", format_name: str, exports: Sequence[Path] | None) -> None:
+    """Every destination is tried, so that a full disk or a closed pipe does not cost the other copies."""
+    from rich.console import Console
+
+    from cnnbench.report import terminal
+    from cnnbench.report.document import Notes
+
+    failures = []
+    for path in exports or ():
+        try:
+            write_text(path, _render(document, profile, path.suffix.lower()[1:], path))
+            note(f"Wrote {path}")
+        except Failure as failure:
+            failures.append(str(failure))
+    if format_name == "table":
+        terminal.show(document, Console(highlight=False))
+    else:
+        sys.stdout.write(_render(document, profile, format_name, None))
+        for block in document.blocks:
+            if isinstance(block, Notes) and block.warning:
+                note("\n".join(block.lines))
+    if failures:
+        raise Failure(" ".join(failures))
+
+
+def _render(document: "Document", profile: "Profile | None", format_name: str, path: Path | None) -> str:
+    import json
+
+    from cnnbench import records
+    from cnnbench.report import formats
+
+    def save_picture(picture: "Picture") -> str:
+        assert path is not None
+        target = path.with_name(f"{path.stem}-{picture.name}.png")
+        with replacing(target) as draft:
+            draft.write_bytes(formats.to_png(picture))
+        return target.name
+
+    if format_name == "csv":
+        return formats.to_csv(document.data)
+    if format_name == "md":
+        return formats.to_markdown(document, save_picture if path else None)
+    if format_name == "html":
+        return formats.to_html(document)
+    return json.dumps(document.data, indent=1) + "\n" if profile is None else records.dumps(profile, document.data)
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+class _OnceEach(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) not in self._seen:
+            self._seen.add(text)
+            note(text)
+
+
+@contextmanager
+def library_notes() -> Iterator[None]:
+    """Show what the layers log, such as that kernels are compiling."""
+    logger, handler = logging.getLogger("cnnbench_layers"), _OnceEach()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+@contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """A line that says what is running. It is redrawn only when told, never by a thread during a timing."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        with library_notes():
+            yield lambda text: None
+        return
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live, library_notes():
+        yield lambda text: live.update(Text(text), refresh=True)

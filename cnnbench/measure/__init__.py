@@ -1,0 +1,1 @@
+"""Instruments. They take callables and know no filter."""

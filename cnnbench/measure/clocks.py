@@ -1,0 +1,100 @@
+"""How long a call takes: by the host's clock on the CPU, and by events on CUDA."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from cnnbench.records import Mode
+
+Call = Callable[[], object]
+
+
+class Clock(Protocol):
+    def now(self) -> float:
+        """Wall time in seconds, for budgets."""
+
+    def prepare(self, call: Call) -> Call:
+        """What to time in place of `call`."""
+
+    def seconds(self, call: Call, repeats: int) -> float:
+        """The mean time of one call, once its work is finished."""
+
+
+class HostClock:
+    def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
+        self._now = now
+
+    def now(self) -> float:
+        return self._now()
+
+    def prepare(self, call: Call) -> Call:
+        return call
+
+    def seconds(self, call: Call, repeats: int) -> float:
+        start = self._now()
+        for _ in range(repeats):
+            call()
+        return (self._now() - start) / repeats
+
+
+class CudaClock(HostClock):
+    """Times work on the current device and stream."""
+
+    def __init__(self, mode: Mode, now: Callable[[], float] = time.perf_counter) -> None:
+        super().__init__(now)
+        self.mode = mode
+        self._flush = _flush_buffer() if mode.l2 == "flushed" else None
+
+    def prepare(self, call: Call) -> Call:
+        return GraphReplay(call) if self.mode.launch == "graph" else call
+
+    def seconds(self, call: Call, repeats: int) -> float:
+        # With a flush every call has its own pair of events, which leaves the flush off the clock.
+        spans, calls_per_span = (1, repeats) if self._flush is None else (repeats, 1)
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(spans)]
+        torch.cuda.synchronize()
+        for start, end in events:
+            if self._flush is not None:
+                self._flush.zero_()
+            start.record()
+            for _ in range(calls_per_span):
+                call()
+            end.record()
+        torch.cuda.synchronize()
+        return sum(start.elapsed_time(end) for start, end in events) / 1000 / repeats
+
+
+def _flush_buffer() -> torch.Tensor:
+    l2_bytes = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
+    return torch.empty(4 * l2_bytes, dtype=torch.int8, device="cuda")
+
+
+class GraphReplay:
+    """A call captured as a CUDA graph."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call  # the graph reads this call's tensors, so it must keep them alive
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):  # libraries set up per stream, which cannot be captured
+            for _ in range(3):
+                call()
+        torch.cuda.current_stream().wait_stream(stream)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, stream=stream):
+            self._result = call()
+
+    def __call__(self) -> object:
+        self._graph.replay()
+        return self._result
+
+
+def clock_for(device: torch.device, mode: Mode = Mode()) -> Clock:  # noqa: B008
+    return CudaClock(mode) if device.type == "cuda" else HostClock()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

@@ -1,0 +1,71 @@
+"""The multiply-adds that a call really executes, and fvcore's count as a second opinion."""
+
+import importlib.util
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from cnnbench.measure.clocks import Call
+from cnnbench.measure.trace import does_work
+
+
+class _Counter(TorchDispatchMode):
+    """`FlopCounterMode`'s formulas, with the grouped gradient put right and the other operators listed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.macs = 0
+        self.uncounted: set[str] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing here is compiled, and the guard imports the compiler stack
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, operator = func(*args, **(kwargs or {})), func.overloadpacket
+        if operator is torch.ops.aten.convolution_backward:  # torch counts the weight's `groups` times over
+            (grad, x, weight), transposed, wanted = args[:3], args[7], args[10]
+            self.macs += (x if transposed else grad).numel() * math.prod(weight.shape[1:]) * sum(wanted[:2])
+        elif operator in flop_registry:
+            self.macs += flop_registry[operator](*args, **(kwargs or {}), out_val=result) // 2
+        elif does_work(func._schema.name):
+            self.uncounted.add(operator.__name__)
+        return result
+
+
+def executed_macs(call: Call) -> tuple[int, list[str]]:
+    """MACs in convolutions and matrix products, and the names of the operators that no formula covers."""
+    with _Counter() as counter:
+        call()
+    return counter.macs, sorted(counter.uncounted)
+
+
+def fvcore_macs(module: nn.Module, x: Tensor) -> int | None:
+    """One forward pass, or None where fvcore is not installed. It sees stock operators only."""
+    if importlib.util.find_spec("fvcore") is None:
+        return None
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # it relies on deprecated tracing
+        from fvcore.nn import FlopCountAnalysis
+        from fvcore.nn.jit_handles import conv_flop_count, get_shape
+
+        def word_padded(inputs: list[Any], outputs: list[Any]) -> int:
+            return conv_flop_count(get_shape(inputs[0]), get_shape(inputs[1]), get_shape(outputs[0]))
+
+        def contraction(inputs: list[Any], outputs: list[Any]) -> int:
+            """fvcore's own rule rounds to four digits."""
+            operands = inputs[0].toIValue().split("->")[0].split(",")
+            shapes = map(get_shape, inputs[1].node().inputs())
+            sizes = {
+                i: n for names, shape in zip(operands, shapes, strict=True) for i, n in zip(names, shape, strict=True)
+            }
+            return math.prod(sizes.values())
+
+        analysis = FlopCountAnalysis(module, x).unsupported_ops_warnings(False).uncalled_modules_warnings(False)
+        analysis.set_op_handle("aten::_convolution_mode", word_padded, "aten::einsum", contraction)
+        return int(analysis.total())

@@ -1,0 +1,225 @@
+"""The profile: the one versioned JSON format for everything that is measured.
+
+It holds raw samples and resolved settings; ratios and verdicts are derived on reading. None means "not
+measured". A field added later needs a default, and a changed meaning needs a new version and a migration.
+"""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from cnnbench.errors import BadInput
+
+FORMAT = "cnnbench-profile"
+VERSION = 1
+
+Pair = tuple[int, int]
+Pass = Literal["forward", "train"]
+Status = Literal["ok", "skipped", "failed"]
+
+
+@dataclass(frozen=True)
+class Conv:
+    """The standard convolution that a filter replaces, and comb's own options."""
+
+    cin: int
+    cout: int
+    kernel: Pair
+    stride: Pair = (1, 1)
+    padding: Pair | Literal["same"] = "same"
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    bias: bool = True
+    interleave: bool = True
+    phase: int = 0
+    uniform: str = "paper"
+
+
+@dataclass(frozen=True)
+class Workload:
+    conv: Conv
+    batch: int
+    size: Pair  # of the input
+    next_k: int  # the following layer's kernel, which Mamalet and Garcia's formulas need
+    input_grad: bool = True  # a network's first layer has none
+
+
+@dataclass(frozen=True)
+class Mode:
+    """How CUDA work is timed. Ratios are taken only within one mode."""
+
+    launch: Literal["eager", "graph"] = "eager"
+    l2: Literal["warm", "flushed"] = "warm"
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    dtype: str
+    threads: int
+    tf32: bool
+    seconds: float  # the limit on one comparison's sampling
+    seed: int = 0
+    energy: bool = False
+
+
+@dataclass(frozen=True)
+class Machine:
+    processor: str
+    cores: int
+    memory_bytes: int
+    system: str
+    instruction_set: str
+    allocator: str
+    versions: dict[str, str | None]
+    gpu: str | None = None
+    gpu_memory_bytes: int | None = None
+    gpu_uuid: str | None = None
+    driver: str | None = None
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """What the device achieved on friendly work, with the same settings."""
+
+    flops_per_s: float
+    bytes_per_s: float
+    call_s: float  # the smallest possible convolution: what a launch costs
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    sm_mhz: int | None
+    memory_mhz: int | None
+    power_w: float | None
+    power_limit_w: float | None
+    temperature_c: int | None
+    other_processes: int | None
+
+
+@dataclass(frozen=True)
+class Race:
+    """Seconds per call, in blocks of pairs. `baseline[i][j]` and `candidate[i][j]` ran back to back."""
+
+    baseline: list[list[float]]
+    candidate: list[list[float]]
+    calls_per_sample: Pair
+    settled: bool
+    other_load: float | None = None  # the share of this process's cores that others used meanwhile
+    throttled_pairs: int = 0
+    throttled_kept: bool = False  # too few were left without them
+
+    def __post_init__(self) -> None:
+        sizes = [len(block) for block in self.baseline]
+        if len(sizes) < 2 or 0 in sizes or sizes != [len(block) for block in self.candidate]:
+            raise ValueError("a race needs at least two blocks of paired samples")
+        if not all(0 < time < float("inf") for block in self.baseline + self.candidate for time in block):
+            raise ValueError("times must be positive")
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """Per call of the layer."""
+
+    name: str
+    launches: float
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Side:
+    """The filter, or its baseline, in one pass. Counts are for the whole batch."""
+
+    name: str
+    impl: str
+    layout: str
+    params: int
+    macs: int
+    traffic_bytes: int  # the least that must move to or from memory
+    executed_macs: int  # in convolutions and matrix products
+    fvcore_macs: int | None
+    uncounted: list[str]  # operators that ran and that no count covers
+    first_call_s: float  # with any compilation and autotuning
+    kernels: list[KernelTime] | None
+    peak_bytes: int | None
+    energy_j: float | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A paper's formula, evaluated for a workload."""
+
+    speedup: float
+    formula: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Measurement:
+    baseline: Side
+    candidate: Side
+    race: Race
+    peaks: Peaks
+    error: float  # against the float64 reference, relative to the largest value
+    telemetry: Telemetry | None = None
+
+
+@dataclass(frozen=True)
+class LayerResult:
+    filter: str
+    impl: str  # as asked for; the measurement names what `auto` chose
+    pass_name: Pass
+    workload: Workload
+    settings: Settings
+    mode: Mode
+    status: Status
+    reason: str | None = None
+    claim: Claim | None = None
+    measurement: Measurement | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    detail: str
+
+
+@dataclass(frozen=True)
+class Profile:
+    kind: str  # the command that made it
+    created: str  # ISO 8601, UTC
+    machine: Machine
+    layers: list[LayerResult] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+
+
+def dumps(profile: Profile, table: list[dict[str, Any]]) -> str:
+    """`table` is the CSV's content, stored for other programs' convenience and ignored on reading."""
+    content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(profile), "table": table}
+    return json.dumps(content, indent=1, allow_nan=False) + "\n"
+
+
+def load(path: Path) -> Profile:
+    import pydantic  # only reading needs it
+
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is damaged or is not JSON: {error}.") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise BadInput(f"{path} is not a cnnbench profile. Make one with --export FILE.json.")
+    if content.get("version") != VERSION:
+        raise BadInput(
+            f"{path} has format version {content.get('version')!r}, and this cnnbench reads version {VERSION}. "
+            "Upgrade cnnbench."
+        )
+    try:
+        return pydantic.TypeAdapter(Profile).validate_python(content)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise BadInput(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error

@@ -1,0 +1,40 @@
+"""A document as text for a terminal or a pipe."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from cnnbench.report.document import Document, Notes, Table
+
+
+def show(document: Document, console: Console) -> None:
+    console.print(Text(document.title, "bold"))
+    for index, block in enumerate(document.blocks):
+        if isinstance(block, Table | Notes):
+            if index:
+                console.print()
+            (_table if isinstance(block, Table) else _notes)(block, console)  # type: ignore[arg-type]
+
+
+def _notes(notes: Notes, console: Console) -> None:
+    style = "yellow" if notes.warning else ""
+    if notes.title:
+        console.print(Text(notes.title, f"bold {style}"))
+    lead = "- " if notes.title else ""
+    for line in notes.lines:
+        for index, part in enumerate(Text(line, style).wrap(console, max(10, console.width - 2))):
+            part.rstrip()
+            console.print(Text("  " if index else lead) + part)
+
+
+def _table(table: Table, console: Console) -> None:
+    console.print(Text(table.title, "bold"))
+    ascii_only = not console.encoding.startswith("utf")
+    grid = RichTable(box=None if ascii_only else box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for index, label in enumerate(table.header):
+        # Folded, never cut: a number that lost digits would be a wrong number.
+        grid.add_column(Text(label), justify="left" if index < table.labels else "right", overflow="fold")
+    for row in table.rows:
+        grid.add_row(*map(Text, row))
+    console.print(grid)
