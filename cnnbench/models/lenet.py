@@ -1,7 +1,7 @@
 """The digit network of Mamalet and Garcia (ICANN 2012, Section 3.1), in its six variants."""
 
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -88,7 +88,10 @@ class LeNet(nn.Module):
         return self.layers.implementation(_checked(x))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layers(_checked(x))
+        x = _checked(x)
+        if self.layers.impl == "torch" and x.is_cpu:  # the faster layout there, for every variant
+            x = x.to(memory_format=torch.channels_last)
+        return self.layers(x)
 
     def feature_maps(self, x: Tensor) -> dict[str, Tensor]:
         """The input and both stages' maps by layer name, in order. A stage's last maps include its tanh."""
@@ -109,7 +112,7 @@ class LeNet(nn.Module):
         with torch.random.fork_rng(devices=[]), torch.device("cpu"):
             result = LeNet(name, self.layers.impl, self.classes)
         state = {key: value for key, value in self.layers.state_dict().items() if key.startswith("N")}
-        layers = dict(self.layers.named_modules())
+        layers: dict[str, Any] = dict(self.layers.named_children())
         for number in (1, 2):
             pool = layers[f"S{number}"]
             for direction in variant.passes:

@@ -1,5 +1,7 @@
 """A sequence of thin layers that runs as one kernel in each direction."""
 
+import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,13 +17,16 @@ from cnnbench_layers.sparse import TableConv2d
 from cnnbench_layers.subsampling import Subsampling2d
 
 IMPLS = ("auto", "torch", "numba")
+WEIGHTED = (TableConv2d, Subsampling2d, nn.Linear)
+# What `auto` gives to the kernel, which unrolls whole rows and relies on a block of images staying in cache.
+THIN_WIDTH, THIN_ELEMENTS = 256, 16_384
 
 
 class TableChain(nn.Module):
     """Applies named layers in order: `TableConv2d`, `Subsampling2d`, `nn.Linear`, `nn.Tanh`, `nn.Flatten`.
 
     With `impl="torch"` each layer is called. With `impl="numba"` code is generated for the whole chain and
-    the input's size, which suits small maps. `auto` takes the kernel wherever it can serve the call.
+    the input's size, which suits small maps. `auto` takes the kernel for those, where it can serve the call.
     """
 
     def __init__(self, layers: Mapping[str, nn.Module], *, impl: str = "auto") -> None:
@@ -63,16 +68,31 @@ class TableChain(nn.Module):
         # A compiler gains nothing from an opaque chain, and cannot trace its encoding.
         if self.impl == "torch" or (self.impl == "auto" and torch.compiler.is_compiling()):
             return None
-        layers = self.layers()
         try:
-            steps = tuple(map(_step, layers))
-            parameters = [p for layer in layers for p in layer._parameters.values()]
-            _check_call(x, layers, parameters)
+            chain, parameters = _describe(self.layers(), x)
         except UnsupportedCall:
             if self.impl == "auto":
                 return None
             raise
+        return (chain, parameters) if self.impl == "numba" or _is_thin(chain) else None
+
+
+def _describe(layers: list[Any], x: Tensor) -> tuple[str, list[Tensor]]:
+    steps = tuple(map(_step, layers))
+    parameters = [p for layer in layers if type(layer) in WEIGHTED for p in (layer.weight, layer.bias)]
+    if reason := _obstacle(x, layers, parameters):
+        raise UnsupportedCall("numba", reason)
+    try:
         return wiring.encode(steps, tuple(x.shape[1:])), parameters
+    except ValueError as misfit:
+        raise UnsupportedCall("numba", str(misfit)) from None
+
+
+@functools.cache
+def _is_thin(chain: str) -> bool:
+    stages = wiring.decode(chain)
+    largest = max(math.prod(shape) for stage in stages for shape in (stage.source, *stage.parameters))
+    return largest <= THIN_ELEMENTS and max(stage.source[-1] for stage in stages) <= THIN_WIDTH
 
 
 def _step(layer: Any) -> wiring.Step:
@@ -91,18 +111,19 @@ def _step(layer: Any) -> wiring.Step:
     raise UnsupportedCall("numba", f"it has no code for {layer}")
 
 
-def _check_call(x: Tensor, layers: list[nn.Module], parameters: list[Tensor]) -> None:
-    reason = cpu_kernels.obstacle(x) or operand_obstacle(x, *parameters)
-    if reason:
-        raise UnsupportedCall("numba", reason)
+def _obstacle(x: Tensor, layers: list[nn.Module], parameters: list[Tensor]) -> str | None:
+    if reason := cpu_kernels.obstacle(x) or operand_obstacle(x, *parameters):
+        return reason
     if not parameters or x.dim() not in (2, 4):
-        raise UnsupportedCall("numba", "it needs a layer with weights, and a batch of images or of rows")
+        return "it needs a layer with weights, and a batch of images or of rows"
     if torch.is_autocast_enabled("cpu"):
-        raise UnsupportedCall("numba", "it computes in float32, and autocast is on")
+        return "it computes in float32, and autocast is on"
     if wants_stock_operators(x, parameters[0]):
-        raise UnsupportedCall("numba", "tracing, export and tensor subclasses need stock operators")
-    if any(m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks for m in layers):
-        raise UnsupportedCall("numba", "a layer has hooks, and the kernel does not call the layers")
+        return "tracing, export and tensor subclasses need stock operators"
+    for layer in layers:
+        if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
+            return "a layer has hooks, and the kernel does not call the layers"
+    return None
 
 
 class _Kernels(torch.autograd.Function):
@@ -135,5 +156,6 @@ def _differentiable_gradients(
     operands = [operand.view_as(operand) for operand in operands]
     y, remaining = operands[0], iter(operands[1:])
     for layer in module.layers():
-        y = torch.func.functional_call(layer, dict(zip(layer._parameters, remaining, strict=False)), (y,))
+        state = {"weight": next(remaining), "bias": next(remaining)} if type(layer) in WEIGHTED else {}
+        y = torch.func.functional_call(layer, state, (y,))
     return spread(torch.autograd.grad(y, only_needed(operands, needs), grad, create_graph=True), needs)

@@ -95,8 +95,6 @@ def _rebuild(
     """Built on the meta device, so that a conversion draws no random numbers."""
     shape = old.in_channels, old.out_channels, old.kernel_size
     layer = kind(*shape, padding=old.padding, groups=old.groups, device="meta", **options)
-    copies = {
-        name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in state.items()
-    }
+    copies = {name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in state.items()}
     layer.load_state_dict(copies, assign=True)
     return layer.train(old.training)

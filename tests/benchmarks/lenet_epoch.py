@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
+from cnnbench.measure.environment import keep_freed_memory
 from cnnbench.models.lenet import INPUT_SHAPE, VARIANTS, LeNet
 
 IMAGES, TRAINING_BATCH, INFERENCE_BATCH = 60_000, 128, 1_000
@@ -30,6 +31,8 @@ Step = Callable[[], None]
 def make_step(name: str, form: str, images: Tensor, labels: Tensor, inference: bool) -> Step:
     impl, layout = FORMS[form]
     model = LeNet(name, impl)
+    if impl == "torch":
+        model = model.layers  # these follow the input's layout, where LeNet would choose one
     optimiser = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9, fused=True)
 
     def train() -> None:
@@ -69,6 +72,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--steps", type=int, default=8, help="in each turn of a round")
     options = parser.parse_args()
+    keep_freed_memory()
     torch.set_num_threads(options.threads)
     images, labels = torch.rand(IMAGES, *INPUT_SHAPE), torch.randint(10, (IMAGES,))
     steps = {(n, f): make_step(n, f, images, labels, options.inference) for n in VARIANTS for f in FORMS}
