@@ -64,7 +64,7 @@ def race_warnings(race: Race) -> list[str]:
     if is_busy(race.other_load):
         warnings.append("The machine was busy with other work, which can change a ratio. Repeat when it is idle.")
     if not race.settled:
-        warnings.append("Times had not settled: they drifted by over 10% while sampling. Try a longer --seconds.")
+        warnings.append("Times had not settled: they drifted by over 10% while sampling. Measure again.")
     if race.throttled_kept:
         warnings.append("The GPU was throttled almost throughout, so the throttled samples were kept.")
     elif race.throttled_pairs:

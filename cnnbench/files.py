@@ -8,6 +8,8 @@ from pathlib import Path
 
 from cnnbench.errors import BadInput, Failure
 
+DRAFT_PREFIX = ".cnnbench-"
+
 
 def check_writable(path: Path) -> None:
     """Refuse a destination before the work whose result it would hold."""
@@ -28,7 +30,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a draft path that takes the place of `path` only if the block completes."""
     target = path.resolve()
     try:
-        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".cnnbench-") as folder:
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=DRAFT_PREFIX) as folder:
             draft = Path(folder, target.name)
             yield draft
             with draft.open("r+b") as written:

@@ -10,7 +10,7 @@ from torch import nn
 from cnnbench import claims, costs
 from cnnbench.errors import BadInput
 from cnnbench.records import Claim, Conv, Pass, Workload
-from cnnbench_layers import CombConv2d, FusedConvPool2d, FusedSeparableConv2d, SpatialSeparableConv2d
+from cnnbench_layers import CombBlock, CombConv2d, FusedConvPool2d, FusedSeparableConv2d, SpatialSeparableConv2d
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Filter:
     claim: Callable[[Workload, Pass], Claim | None]
     impls: tuple[str, ...]
     pools: bool = False  # it also stands for the 2x2 mean after the convolution
+    # For a filter that needs its own ReLU and BatchNorm. It takes the convolution and "pre" or "post".
+    block: Callable[[Conv, str], nn.Module] | None = None
 
     @property
     def baseline(self) -> Baseline:
@@ -53,9 +55,15 @@ def _standard(conv: Conv, impl: str = "torch") -> nn.Module:
     return nn.Conv2d(*_sizes(conv), **_options(conv, "stride", "dilation"))
 
 
+_COMB_OPTIONS = ("stride", "dilation", "interleave", "phase", "uniform")
+
+
 def _comb(conv: Conv, impl: str) -> nn.Module:
-    options = _options(conv, "stride", "dilation", "interleave", "phase", "uniform")
-    return CombConv2d(*_sizes(conv), impl=impl, **options)
+    return CombConv2d(*_sizes(conv), impl=impl, **_options(conv, *_COMB_OPTIONS))
+
+
+def _comb_block(conv: Conv, norm: str) -> nn.Module:
+    return CombBlock(*_sizes(conv), norm=norm, **_options(conv, *_COMB_OPTIONS))
 
 
 def _fused(conv: Conv, impl: str) -> nn.Module:
@@ -97,6 +105,7 @@ FILTERS = {
             costs.comb,
             claims.comb,
             ("reference", "torch", "numba", "triton"),
+            block=_comb_block,
         ),
         Filter(
             "cs",

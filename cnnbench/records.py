@@ -188,12 +188,113 @@ class Check:
 
 
 @dataclass(frozen=True)
+class Network:
+    """A built-in model. `depth` and `width` are the stack's; `interleave` and `norm` are comb's."""
+
+    model: str
+    filter: str = "standard"
+    depth: int | None = None
+    width: int | None = None
+    multiplier: float = 1.0
+    interleave: bool = True
+    norm: str = "pre"
+
+    @property
+    def label(self) -> str:
+        parts = [self.model if self.depth is None else f"d{self.depth}w{self.width}", self.filter]
+        options = {"uninterleaved": not self.interleave, "post": self.norm == "post"}
+        options[f"x{self.multiplier:g}"] = self.multiplier != 1
+        return "-".join(parts + [name for name, applies in options.items() if applies])
+
+    @property
+    def baseline(self) -> "Network":
+        """What its speed is compared with. For a standard network that is the one of full width."""
+        multiplier = 1.0 if self.filter == "standard" else self.multiplier
+        return Network(self.model, "standard", self.depth, self.width, multiplier)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    epochs: int
+    batch: int
+    lr: float
+    schedule: str  # step, cosine or constant
+    momentum: float = 0.9
+    nesterov: bool = False
+    weight_decay: float = 0.0
+    warmup: float = 0.0  # the share of the run over which the rate rises from zero
+    label_smoothing: float = 0.0
+    crop: int = 0  # pixels of zero padding for a random crop
+    flip: bool = False
+    amp: bool = False  # bfloat16 autocast
+    graph: bool = False  # CUDA graph capture
+
+
+@dataclass(frozen=True)
+class Data:
+    name: str
+    train: int
+    test: int
+    classes: int
+    shape: tuple[int, int, int]  # as the network takes it
+    complete: bool
+    note: str | None
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Epoch:
+    lr: float  # at its first step
+    loss: float  # the mean over its steps
+    test_error: float  # percent
+    seconds: float  # of training steps, without evaluation or saving
+    other_load: float | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    seed: int
+    history: list[Epoch]
+    train_error: float | None  # percent, after the last epoch and without augmentation
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A trained network against its exactly fused form, in inference."""
+
+    batch: int
+    images: int
+    same_predictions: int
+    largest_difference: float  # in a logit
+    race: Race
+
+
+@dataclass(frozen=True)
+class Training:
+    network: Network
+    recipe: Recipe
+    data: Data
+    settings: Settings
+    impl: str
+    params: int
+    macs: int  # one image, forward
+    baseline_macs: int
+    peak_bytes: int | None  # of one step, beyond weights, momentum and data
+    race: Race | None  # whole steps against the baseline network's; None for the baseline itself
+    runs: list[Run]
+    fusion: Fusion | None = None
+
+
+@dataclass(frozen=True)
 class Profile:
     kind: str  # the command that made it
     created: str  # ISO 8601, UTC
     machine: Machine
     layers: list[LayerResult] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
+    trainings: list[Training] = field(default_factory=list)
+    experiment: str | None = None
 
 
 def dumps(profile: Profile, table: list[dict[str, Any]]) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import cnnbench
-from cnnbench.cli import layer, listing, report, selftest
+from cnnbench.cli import layer, listing, report, reproduce, selftest, train
 from cnnbench.errors import Failure
 
 app = typer.Typer(
@@ -18,6 +18,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("layer")(layer.command)
+app.command("train")(train.command)
+app.command("reproduce")(reproduce.command)
 app.command("list")(listing.command)
 app.command("report")(report.command)
 app.command("selftest")(selftest.command)

@@ -17,10 +17,6 @@ L2 = StrEnum("L2", ["warm", "flushed", "both"])
 Uniform = StrEnum("Uniform", ["paper", "mean"])
 
 
-def _count(help: str, *names: str) -> Any:
-    return typer.Option(*names, min=1, max=10**9, metavar="N", help=help)
-
-
 def _pair(help: str, *names: str) -> Any:
     return typer.Option(*names, metavar="N|HxW", help=help)
 
@@ -31,17 +27,19 @@ def command(
         typer.Option("--type", metavar="NAMES", help="Filters, separated by commas, or all. See `cnnbench list`."),
     ] = ["comb"],  # noqa: B006
     k: Annotated[str, _pair("The standard kernel's size.", "--k")] = "3",
-    c: Annotated[int, _count("Input and output channels.", "--c")] = 64,
-    cin: Annotated[int | None, _count("Input channels. [default: --c]")] = None,
-    cout: Annotated[int | None, _count("Output channels. [default: --c]")] = None,
+    c: Annotated[int, options.count("Input and output channels.", "--c")] = 64,
+    cin: Annotated[int | None, options.count("Input channels. [default: --c]")] = None,
+    cout: Annotated[int | None, options.count("Output channels. [default: --c]")] = None,
     size: Annotated[str, _pair("The input's size.")] = "32",
-    batch: Annotated[int, _count("Images per call.")] = 32,
+    batch: Annotated[int, options.count("Images per call.")] = 32,
     padding: Annotated[str, typer.Option(metavar="same|valid|N", help="Zero padding.")] = "same",
     stride: Annotated[str, _pair("Stride.")] = "1",
     dilation: Annotated[str, _pair("Dilation.")] = "1",
-    groups: Annotated[int, _count("Channel groups; equal to --cin for depthwise.")] = 1,
+    groups: Annotated[int, options.count("Channel groups; equal to --cin for depthwise.")] = 1,
     bias: Annotated[bool, typer.Option(help="Give the layers a bias.")] = True,
-    next_k: Annotated[int | None, _count("The next layer's kernel, for the paper's formula. [default: --k]")] = None,
+    next_k: Annotated[
+        int | None, options.count("The next layer's kernel, for the paper's formula. [default: --k]")
+    ] = None,
     interleave: Annotated[bool, typer.Option(help="Comb: alternate the mask between channels.")] = True,
     phase: Annotated[int, typer.Option(min=0, max=1, metavar="0|1", help="Comb: which half is convolved.")] = 0,
     uniform: Annotated[Uniform, typer.Option(help="Comb: divide the sum by outputs, or by inputs.")] = Uniform.paper,

@@ -67,3 +67,10 @@ def scaled(value: float | None, factor: float) -> float | None:
 
 def dimensions(pair: Sequence[int]) -> str:
     return "x".join(map(str, pair))
+
+
+def duration(seconds: float) -> str:
+    for size, unit in ((86400, "days"), (3600, "h"), (60, "min")):
+        if seconds >= 1.5 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.0f} s"

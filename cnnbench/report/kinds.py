@@ -3,8 +3,13 @@
 from collections.abc import Callable
 
 from cnnbench.records import Profile
-from cnnbench.report import layer, selftest
+from cnnbench.report import layer, selftest, training
 from cnnbench.report.document import Document
 
 # Each takes the profile, and whether to list kernels.
-DOCUMENTS: dict[str, Callable[[Profile, bool], Document]] = {"layer": layer.document, "selftest": selftest.document}
+DOCUMENTS: dict[str, Callable[[Profile, bool], Document]] = {
+    "layer": layer.document,
+    "selftest": selftest.document,
+    "train": training.document,
+    "reproduce": training.document,
+}

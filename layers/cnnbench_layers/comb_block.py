@@ -33,6 +33,10 @@ class CombBlock(nn.Module):
         self.conv = comb.CombConv2d(in_channels, out_channels, kernel_size, *args, **kwargs)
         self.bn = nn.BatchNorm2d(out_channels, device=self.conv.weight.device, dtype=self.conv.weight.dtype)
 
+    def implementation(self, x: Tensor) -> str:
+        """The implementation that a call on `x` uses for the convolution."""
+        return self.conv.implementation(x)
+
     def forward(self, x: Tensor) -> Tensor:
         operands, spec = self.conv.operands(x), self.conv.spec
         impl = comb.choose(self.conv.impl, *operands, spec)

@@ -1,0 +1,118 @@
+"""`cnnbench train`."""
+
+import dataclasses
+import math
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from cnnbench.cli import options, output
+from cnnbench.errors import BadInput
+from cnnbench.presets import PRESETS
+from cnnbench.records import Network, Recipe
+
+Schedule = StrEnum("Schedule", ["step", "cosine", "constant"])
+Norm = StrEnum("Norm", ["pre", "post"])
+
+
+def _number(help: str, most: float | None = None) -> Any:
+    return typer.Option(min=0, max=most, metavar="X", help=help)
+
+
+def command(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=", ".join(PRESETS) + ".")],
+    filters: Annotated[list[str], typer.Option(metavar="NAMES", help="Separated by commas, or all.")] = ["standard"],  # noqa: B006
+    data: options.DataOption = None,
+    dataset: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="mnist, fashion-mnist, cifar10 or cifar100. [default: the paper's]"),
+    ] = None,
+    epochs: options.EpochsOption = None,
+    seeds: Annotated[int, options.count("Runs of each network.", most=1000)] = 1,
+    seed: Annotated[int, options.count("The first run's seed.", least=0)] = 0,
+    depth: Annotated[int | None, options.count("stack: blocks. [default: 8]", least=3, most=1000)] = None,
+    width: Annotated[int | None, options.count("stack: channels. [default: 64]", most=2**16)] = None,
+    width_multiplier: Annotated[float, typer.Option(min=0.01, max=100, metavar="X", help="Scales the channels.")] = 1.0,
+    rival: Annotated[bool, typer.Option("--rival", help="Also train a standard network of equal MACs.")] = False,
+    interleave: Annotated[bool, typer.Option(help="comb: alternate the mask between channels.")] = True,
+    norm: Annotated[Norm, typer.Option(help="comb: BatchNorm before or after the merge.")] = Norm.pre,
+    batch: Annotated[int | None, options.count("Images per step.")] = None,
+    lr: Annotated[float | None, _number("The highest learning rate.")] = None,
+    schedule: Annotated[Schedule | None, typer.Option(help="step divides by 10 at 50% and 75%.")] = None,
+    warmup: Annotated[float | None, _number("The share of the run in which the rate rises.", 1)] = None,
+    momentum: Annotated[float | None, _number("SGD's momentum.", 1)] = None,
+    nesterov: Annotated[bool | None, typer.Option("--nesterov/--no-nesterov", help="Nesterov's momentum.")] = None,
+    weight_decay: Annotated[float | None, _number("On every parameter.")] = None,
+    label_smoothing: Annotated[float | None, _number("Of the cross-entropy's targets.", 1)] = None,
+    crop: Annotated[int | None, options.count("Padding for the random crop; 0 for none.", least=0, most=32)] = None,
+    flip: Annotated[bool | None, typer.Option("--flip/--no-flip", help="Mirror at random; off for digits.")] = None,
+    amp: options.AmpOption = False,
+    graph: options.GraphOption = False,
+    device: options.DeviceOption = "auto",
+    threads: options.ThreadsOption = None,
+    tf32: options.Tf32Option = None,
+    out: options.OutOption = None,
+    resume: options.ResumeOption = False,
+    overwrite: options.OverwriteOption = False,
+    format_name: options.FormatOption = options.Format.table,
+    export: options.ExportOption = None,
+) -> None:
+    """Train a paper's network, and measure its error and speed.
+
+    Recipe options that are left out follow the model's paper.
+    """
+    model = options.names([model.replace(",", " ")], "model", PRESETS)[0]
+    preset = PRESETS[model]
+    if model != "stack" and (depth or width):
+        raise BadInput(f"--depth and --width shape the stack, not {model}. Use --width-multiplier to scale a network.")
+    if model == "lenet" and (width_multiplier != 1 or rival):
+        raise BadInput("lenet's wiring fixes its width. Leave out --width-multiplier and --rival.")
+    if math.isnan(width_multiplier):
+        raise BadInput("--width-multiplier must be a number.")
+    recipe = _overridden(
+        preset.recipe,
+        epochs=epochs, batch=batch, lr=lr, schedule=schedule and schedule.value, warmup=warmup, momentum=momentum,
+        nesterov=nesterov, weight_decay=weight_decay, label_smoothing=label_smoothing, crop=crop, flip=flip,
+        amp=amp, graph=graph,
+    )  # fmt: skip
+    options.check_run_flags(resume, overwrite)
+    output.check_exports(export)
+
+    from cnnbench import models
+    from cnnbench.cli import training
+    from cnnbench.data import load
+    from cnnbench.filters import select
+    from cnnbench.train import folder
+    from cnnbench.train.batches import describe
+    from cnnbench.train.job import Job
+
+    names = [entry.name for entry in select(options.names(filters, "--filters"), models.filters_for(model))]
+    size = (depth or 8, width or 64) if model == "stack" else (None, None)
+    networks = [
+        models.configure(Network(model, name, *size, width_multiplier, interleave, norm.value)) for name in names
+    ]
+    settings = training.settings_for(recipe, device, threads, tf32)
+    loaded = load(dataset and dataset.lower(), data, default=preset.dataset, image_channels=preset.channels)
+    described = describe(loaded)
+    if flip is None and described.name.startswith(("mnist", "idx:")):  # a mirrored character is another character
+        recipe = dataclasses.replace(recipe, flip=False)
+    if rival:
+        cheaper = [network for network in networks if network.filter != "standard"]
+        networks += [models.equal_cost_rival(network, described.shape, described.classes) for network in cheaper]
+    job = Job(tuple(dict.fromkeys(networks)), tuple(range(seed, seed + seeds)), recipe, described, settings)
+    job.check()
+    out = out or Path("runs", "-".join([model, *names]))
+    with folder.claimed(out, job, resume, overwrite):
+        training.carry_out(job, loaded, out, format_name, export)
+
+
+def _overridden(recipe: Recipe, **changes: Any) -> Recipe:
+    given = {name: value for name, value in changes.items() if value is not None}
+    for name, value in given.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            raise BadInput(f"--{name.replace('_', '-')} must be a finite number.")
+    if given.get("momentum") == 0 and given.setdefault("nesterov", False):
+        raise BadInput("--nesterov needs a --momentum above 0.")
+    return dataclasses.replace(recipe, **given)

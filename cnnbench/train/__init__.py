@@ -1,0 +1,1 @@
+"""Training: batches, steps, checkpoints, and whole jobs of several networks and seeds."""

@@ -1,0 +1,76 @@
+"""The checkpoint format: tensors and plain values only, so that it loads with `weights_only=True`."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cnnbench import models
+from cnnbench.errors import BadInput, Failure
+from cnnbench.files import replacing
+from cnnbench.records import Data, Epoch, Network, Recipe, Run
+from cnnbench.train.batches import Scaling
+
+FORMAT = "cnnbench-checkpoint"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A run after a whole number of epochs."""
+
+    network: Network
+    recipe: Recipe
+    data: Data
+    class_names: tuple[str, ...]
+    scaling: Scaling
+    run: Run
+    state: dict[str, dict[str, Tensor]]  # "model" and "momentum"
+
+    def model(self) -> nn.Module:
+        """On the CPU, in evaluation mode."""
+        model = models.build(self.network, self.data.shape, self.data.classes)
+        model.load_state_dict(self.state["model"])
+        return model.eval()
+
+
+def save(checkpoint: Checkpoint, path: Path) -> None:
+    description = dataclasses.asdict(dataclasses.replace(checkpoint, state={}))
+    del description["state"]
+    tensors = {part: {name: value.cpu() for name, value in state.items()} for part, state in checkpoint.state.items()}
+    with replacing(path) as draft, draft.open("wb") as file:
+        try:
+            torch.save({"format": FORMAT, "version": VERSION, **description, **tensors}, file)
+        except RuntimeError as error:  # how torch's archive writer reports a failed write
+            raise Failure(f"Could not write {path}. Is the disk full? Earlier epochs are kept.") from error
+
+
+def load(path: Path) -> Checkpoint:
+    try:
+        content: Any = torch.load(path, map_location="cpu", weights_only=True)
+    except FileNotFoundError as error:
+        raise BadInput(f"Cannot read {path}: there is no such file.") from error
+    except Exception as error:  # torch raises half a dozen kinds, depending on where the damage is
+        raise BadInput(f"{path} is damaged or is not a checkpoint ({type(error).__name__}).") from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise BadInput(f"{path} is not a cnnbench checkpoint. `cnnbench train` writes them.")
+    if content.get("version") != VERSION:
+        raise BadInput(
+            f"{path} has format version {content.get('version')!r}, and this cnnbench reads version {VERSION}. "
+            "Upgrade cnnbench."
+        )
+    try:
+        return Checkpoint(
+            Network(**content["network"]),
+            Recipe(**content["recipe"]),
+            Data(**content["data"]),
+            content["class_names"],
+            Scaling(**content["scaling"]),
+            Run(**content["run"] | {"history": [Epoch(**epoch) for epoch in content["run"]["history"]]}),
+            {part: content[part] for part in ("model", "momentum")},
+        )
+    except (KeyError, TypeError) as error:
+        raise BadInput(f"{path} is damaged: {error!r}.") from error

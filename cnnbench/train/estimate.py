@@ -1,0 +1,65 @@
+"""How long a job will take, from a few measured steps of each network."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from cnnbench import models
+from cnnbench.data import Dataset, Split
+from cnnbench.measure import timing
+from cnnbench.measure.clocks import clock_for
+from cnnbench.measure.environment import configured
+from cnnbench.measure.load import LoadMeter
+from cnnbench.records import Data, Network
+from cnnbench.report.plan import Estimate
+from cnnbench.train import checkpoints
+from cnnbench.train.batches import EVALUATION_BATCH, SIDE
+from cnnbench.train.folder import checkpoint_path
+from cnnbench.train.job import Feed, Job
+from cnnbench.train.learner import Learner, new_model
+from cnnbench.train.speed import stepper
+
+# Training images, test images, classes and channels.
+PUBLISHED = {"mnist": (60_000, 10_000, 10, 1), "cifar10": (50_000, 10_000, 10, 3), "cifar100": (50_000, 10_000, 100, 3)}
+
+
+def published_size(name: str) -> Data:
+    train, test, classes, channels = PUBLISHED[name]
+    return Data(name, train, test, classes, (channels, SIDE, SIDE), True, None, "")
+
+
+def _noise(data: Data) -> Dataset:
+    """Time does not depend on what the images show."""
+    random, count = np.random.default_rng(0), 4 * EVALUATION_BATCH
+    split = Split(
+        random.integers(256, size=(count, *data.shape), dtype=np.uint8), random.integers(data.classes, size=count)
+    )
+    return Dataset("noise", split, split, tuple(map(str, range(data.classes))), False, None, "")
+
+
+def for_job(job: Job, resumed: Path | None, show: Callable[[str], None]) -> list[Estimate]:
+    estimates = []
+    with configured(job.settings) as device:
+        feed = Feed(_noise(job.data), job.networks[0].model, device)
+        for network in job.networks:
+            show(f"Timing a few steps of {network.label}")
+            estimates.append(_estimate(network, job, feed, resumed))
+    return estimates
+
+
+def _estimate(network: Network, job: Job, feed: Feed, resumed: Path | None) -> Estimate:
+    recipe, data, device = job.recipe, job.data, feed.train.pixels.device
+    learner, batch = Learner(new_model(network, data, 0, device), recipe), next(feed.test.in_order(recipe.batch))
+    calls = [stepper(network, recipe, feed), lambda: learner.error([batch])]
+    load = LoadMeter()
+    step_s, evaluation_s = (seconds / recipe.batch for seconds in timing.warm_up(calls, clock_for(device)))
+    other_load = load.others()
+    paths = [checkpoint_path(resumed, network, seed) for seed in job.seeds] if resumed else []
+    done = [len(checkpoints.load(path).run.history) for path in paths if path.exists()]
+    epochs, runs = len(job.seeds) * recipe.epochs - sum(done), len(job.seeds) - done.count(recipe.epochs)
+    epoch_s = step_s * data.train + evaluation_s * data.test
+    macs = models.count_macs(network, data.shape, data.classes)
+    return Estimate(
+        network, macs, runs, epochs, epoch_s, epochs * epoch_s + runs * evaluation_s * data.train, other_load
+    )

@@ -1,0 +1,65 @@
+"""What one command trains: networks by seeds, with one recipe on one data set."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from cnnbench import models
+from cnnbench.data import Dataset
+from cnnbench.errors import BadInput
+from cnnbench.measure.memory import available_bytes
+from cnnbench.records import Data, Network, Recipe, Settings
+from cnnbench.train.batches import Images, describe, scaling_for
+
+
+@dataclass(frozen=True)
+class Job:
+    networks: tuple[Network, ...]
+    seeds: tuple[int, ...]
+    recipe: Recipe
+    data: Data
+    settings: Settings
+
+    def identity(self) -> dict[str, Any]:
+        """All that the weights depend on, by the names that users know. Threads change the order of sums."""
+        return {
+            "networks": ", ".join(network.label for network in self.networks),
+            "seeds": ", ".join(map(str, self.seeds)),
+            **dataclasses.asdict(self.recipe),
+            "data": f"{self.data.name} ({self.data.fingerprint[:12]})",
+            "device": self.settings.device.partition(":")[0],
+            "threads": self.settings.threads if self.settings.device == "cpu" else None,
+            "tf32": self.settings.tf32,
+        }
+
+    def check(self) -> None:
+        """Refuse a network that cannot be built, or whose training cannot fit in memory."""
+        available = available_bytes(torch.device(self.settings.device))
+        for network in self.networks:
+            needed = sum(self._needed_bytes(each) for each in {network, network.baseline})
+            if needed > available:
+                raise BadInput(
+                    f"Training {network.label} needs about {needed / 2**30:,.1f} GiB, and {self.settings.device} has "
+                    f"{available / 2**30:,.1f} GiB free. Lower --batch or the network's width."
+                )
+
+    def _needed_bytes(self, network: Network) -> int:
+        """Weights with their gradients, momentum and a spare copy, and each layer's output."""
+        model, elements = models.skeleton(network, self.data.shape, self.data.classes), []
+        for block in model.modules():
+            if next(block.parameters(recurse=False), None) is not None or hasattr(block, "replaces"):
+                block.register_forward_hook(lambda module, inputs, output: elements.append(output.numel()))
+        model(torch.empty(1, *self.data.shape, device="meta"))
+        weights = sum(parameter.numel() for parameter in model.parameters())
+        return 4 * (5 * weights + min(self.recipe.batch, self.data.train) * sum(elements))
+
+
+class Feed:
+    """A data set on the device."""
+
+    def __init__(self, dataset: Dataset, model: str, device: torch.device) -> None:
+        self.data, self.class_names = describe(dataset), dataset.classes
+        self.scaling = scaling_for(model, dataset.train)
+        self.train, self.test = (Images(split, self.scaling, device) for split in (dataset.train, dataset.test))

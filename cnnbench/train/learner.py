@@ -1,0 +1,115 @@
+"""A model with its optimiser: one training step, and evaluation."""
+
+import copy
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cnnbench import models
+from cnnbench.measure.clocks import GraphReplay
+from cnnbench.records import Data, Network, Recipe
+from cnnbench.train.batches import Batch
+
+DROPS = (0.5, 0.75)  # of the run, where the step schedule divides the rate by ten
+
+
+def learning_rate(recipe: Recipe, step: int, steps: int) -> float:
+    progress = step / steps
+    decay = {
+        "step": 10.0 ** -sum(progress >= drop for drop in DROPS),
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+        "constant": 1.0,
+    }[recipe.schedule]
+    return recipe.lr * decay * min(1.0, (step + 1) / (recipe.warmup * steps or 1))
+
+
+def new_model(network: Network, data: Data, seed: int, device: torch.device) -> nn.Module:
+    torch.manual_seed(seed)
+    model = models.build(network, data.shape, data.classes).to(device)
+    # LeNet's layers choose their own layout.
+    return model if network.model == "lenet" else model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+class Learner:
+    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+        self.model, self.recipe = model.train(), recipe
+        self.device = next(model.parameters()).device
+        self.optimizer = torch.optim.SGD(
+            model.parameters(),
+            # A captured graph reads the rate from memory; a number would be frozen into it.
+            lr=torch.tensor(recipe.lr, device=self.device) if recipe.graph else recipe.lr,
+            momentum=recipe.momentum,
+            nesterov=recipe.nesterov,
+            weight_decay=recipe.weight_decay,
+            fused=True,
+        )
+        # Made now, so that the first step is like any other and a state can be loaded in place.
+        self.momentum = {name: torch.zeros_like(parameter) for name, parameter in model.named_parameters()}
+        for parameter, buffer in zip(model.parameters(), self.momentum.values(), strict=True):
+            self.optimizer.state[parameter]["momentum_buffer"] = buffer
+        self._captured: tuple[GraphReplay, Batch] | None = None
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        return {"model": self.model.state_dict(), "momentum": self.momentum}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        for name, buffer in self.momentum.items():
+            buffer.copy_(state["momentum"][name])
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.recipe.amp, cache_enabled=False)
+
+    def _eager_step(self, images: Tensor, labels: Tensor) -> Tensor:
+        with self._autocast():
+            loss = F.cross_entropy(self.model(images), labels, label_smoothing=self.recipe.label_smoothing)
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    def step(self, batch: Batch, rate: float) -> Tensor:
+        """Returns the loss, still on the device. The next step may overwrite it."""
+        group = self.optimizer.param_groups[0]
+        if not self.recipe.graph:
+            group["lr"] = rate
+            return self._eager_step(*batch)
+        group["lr"].fill_(rate)
+        if self._captured is None:
+            self._captured = self._capture(batch)
+        replay, static = self._captured
+        if len(batch[1]) != len(static[1]):  # an epoch's last batch
+            return self._eager_step(*batch)
+        for target, source in zip(static, batch, strict=True):
+            target.copy_(source)
+        return replay()  # type: ignore[return-value]
+
+    def _capture(self, batch: Batch) -> tuple[GraphReplay, Batch]:
+        static = batch[0].clone(), batch[1].clone()
+        before = copy.deepcopy(self.state())
+        replay = GraphReplay(lambda: self._eager_step(*static))
+        self.load(before)  # capturing needs warm-up steps, which must not count as training
+        return replay, static
+
+    def warm_up(self, batch: Batch) -> None:
+        """Compile, tune and capture now, off the clock, and leave the weights as they were."""
+        before = copy.deepcopy(self.state())
+        self.step(batch, 0.0)
+        self.load(before)
+
+    @torch.no_grad()
+    def error(self, batches: Iterable[Batch]) -> float:
+        """Percent of wrong predictions. An output that is not a number is wrong."""
+        self.model.eval()
+        wrong, seen = torch.zeros((), dtype=torch.int64, device=self.device), 0
+        for images, labels in batches:
+            with self._autocast():
+                score, predicted = self.model(images).max(1)
+            wrong += ((predicted != labels) | score.isnan()).sum()
+            seen += len(labels)
+        self.model.train()
+        return 100 * wrong.item() / seen

@@ -1,0 +1,74 @@
+"""One run: a network and a seed, epoch by epoch, saved after each."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from cnnbench.measure.clocks import synchronize
+from cnnbench.measure.load import LoadMeter
+from cnnbench.records import Epoch, Network, Recipe, Run
+from cnnbench.train import checkpoints
+from cnnbench.train.job import Feed
+from cnnbench.train.learner import Learner, learning_rate, new_model
+
+CHECK_EVERY_S = 0.25  # reading the loss waits for the device, so it is not done at every step
+
+# Takes the epochs done so far, with fractions, and a few words on the state of the run.
+Report = Callable[[float, str], None]
+
+
+class Diverged(Exception):
+    pass
+
+
+def train(network: Network, recipe: Recipe, seed: int, feed: Feed, path: Path, report: Report) -> Run:
+    """Continues from the checkpoint at `path`, if there is one."""
+    saved = checkpoints.load(path) if path.exists() else None
+    run = saved.run if saved else Run(seed, [], None)
+    if len(run.history) >= recipe.epochs:
+        return run
+    learner = Learner(new_model(network, feed.data, seed, feed.train.pixels.device), recipe)
+    if saved:
+        learner.load(saved.state)
+    learner.warm_up(next(feed.train.shuffled(recipe, seed, 0)))
+    for index in range(len(run.history), recipe.epochs):
+        try:
+            epoch = _epoch(learner, feed, seed, index, report)
+        except Diverged as error:
+            return dataclasses.replace(run, failure=str(error))
+        train_error = learner.error(feed.train.in_order()) if index == recipe.epochs - 1 else None
+        run = Run(seed, [*run.history, epoch], train_error)
+        description = network, recipe, feed.data, feed.class_names, feed.scaling
+        checkpoints.save(checkpoints.Checkpoint(*description, run, learner.state()), path)
+        report(index + 1, f"loss {epoch.loss:.3f}, test error {epoch.test_error:.2f}%")
+    return run
+
+
+def _epoch(learner: Learner, feed: Feed, seed: int, index: int, report: Report) -> Epoch:
+    recipe, steps = learner.recipe, feed.train.steps_per_epoch(learner.recipe.batch)
+    rates = [learning_rate(recipe, index * steps + step, recipe.epochs * steps) for step in range(steps)]
+    total = torch.zeros((), device=learner.device)
+
+    def mean_loss(done: int) -> float:
+        loss = total.item() / done
+        if not math.isfinite(loss):
+            raise Diverged(f"the loss became NaN or infinite in epoch {index + 1}; try a lower --lr or a --warmup")
+        return loss
+
+    synchronize(learner.device)
+    load, reporting = LoadMeter(), 0.0
+    start = checked = time.perf_counter()
+    for done, (batch, rate) in enumerate(zip(feed.train.shuffled(recipe, seed, index), rates, strict=True), start=1):
+        total += learner.step(batch, rate)
+        if done < steps and time.perf_counter() - checked > CHECK_EVERY_S:
+            loss, paused = mean_loss(done), time.perf_counter()
+            report(index + done / steps, f"loss {loss:.3f}")
+            checked = time.perf_counter()
+            reporting += checked - paused
+    loss = mean_loss(steps)
+    seconds, other_load = time.perf_counter() - start - reporting, load.others()
+    return Epoch(rates[0], loss, learner.error(feed.test.in_order()), seconds, other_load)
