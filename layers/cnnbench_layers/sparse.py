@@ -57,7 +57,7 @@ class TableConv2d(nn.Module):
     def dense_weight(self) -> Tensor:
         """The weight of the `nn.Conv2d`, with `self.groups` groups, that computes the same."""
         inputs, table, kernel, _ = self.wiring
-        weight = self.weight
+        weight: Tensor = self.weight
         if self.masked:
             weight = weight.new_zeros(len(table) * inputs, *kernel).index_copy(0, self.slots, weight)
         return weight.view(len(table), -1, *kernel)

@@ -1,6 +1,6 @@
 """Times a training epoch of each LeNet variant, with the kernels and in plain PyTorch, side by side.
 
-python tests/benchmarks/lenet_epoch.py [--inference] [--threads 2] [--rounds 12] [--steps 8]
+python tests/benchmarks/lenet_epoch.py [--inference] [--threads 2] [--rounds 7] [--steps 20]
 """
 
 import argparse
@@ -69,8 +69,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inference", action="store_true", help="time predictions instead of training")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--steps", type=int, default=8, help="in each turn of a round")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=20, help="in each turn of a round")
     options = parser.parse_args()
     keep_freed_memory()
     torch.set_num_threads(options.threads)

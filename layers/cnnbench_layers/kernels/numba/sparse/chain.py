@@ -1,6 +1,7 @@
 """Runs a chain over a batch: one launch in each direction, a block of images at a time."""
 
 import array
+import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -119,7 +120,8 @@ class Launcher:
             gradients_size=shares.shape[1],
             **self._shared_fields(batch, addresses, claims),
         )
-        return shares[:, :count].sum(0)
+        # Faster than `sum(0)` for the few rows that there are.
+        return functools.reduce(Tensor.add_, shares.unbind())[:count] if threads else grad.new_zeros(count)
 
     def _threads(self, batch: int) -> int:
         return min(threads_for(batch * self.program.macs), self.kept_shape(batch)[0])
