@@ -74,3 +74,26 @@ XCEPTION = _cifar100(
 )
 
 PRINTED = LENET | STACKS | VGG | XCEPTION
+
+# Mamalet and Garcia, Table 1: (W, H, K, K') of its two columns, then each row's figures in those columns.
+TABLE1_SIZES = ((40, 50, 7, 5), (28, 28, 5, 5))
+TABLE1_COSTS = {
+    "C": (98_000, 19_600),
+    "S": (12_500, 4_900),
+    "cs": (36_500, 8_820),
+    "sep-hv": (45_360, 12_880),
+    "sep-vh": (46_200, 12_880),
+    "cs-sep-hv": (17_440, 5_208),
+    "cs-sep-vh": (17_800, 5_208),
+}
+TABLE1_SPEEDUPS = {
+    "cs": (3.0, 2.8),
+    "sep-hv": (2.2, 1.5),
+    "sep-vh": (2.1, 1.5),
+    "cs-sep-hv": (6.3, 4.7),
+    "cs-sep-vh": (6.2, 4.7),
+}
+ABSTRACT_SPEEDUP = 5.0  # "up to five times faster"
+
+COMB_MATRIX_NONZEROS = 20  # Li et al., Section 3.2: a 3x3 kernel on a 4x4 input
+COMB_ABSTRACT_REDUCTION = 50  # percent, "while still maintaining the accuracy"

@@ -30,6 +30,7 @@ CHECKED = (
 )
 TIMED = tuple(Workload(Conv(c, c, (3, 3)), 32, (size, size), 3) for c, size in ((64, 32), (256, 8)))
 TIMED_ON_GPU = tuple(Workload(Conv(c, c, (3, 3)), 64, (size, size), 3) for c, size in ((64, 56), (256, 28)))
+TIMED_S = 0.5
 
 
 class Unavailable(Exception):
@@ -99,7 +100,7 @@ class _Instruments:
         return lambda: [matrix @ matrix for _ in range(times)]
 
     def timing(self, mode: Mode) -> str:
-        race = timing.race(lambda: (self.product(4), self.product(2)), clock_for(self.device, mode), 0.5)
+        race = timing.race(lambda: (self.product(4), self.product(2)), clock_for(self.device, mode), TIMED_S)
         ratio = paired_speedup(race.baseline, race.candidate).value
         return _require(1.6 < ratio < 2.4, f"twice the work reads {ratio:.2f}")
 
@@ -179,7 +180,7 @@ def _instrument_checks(settings: Settings) -> Iterator[tuple[str, Callable[[], s
 
 
 def time_standard_shapes(settings: Settings, show: Callable[[str], None]) -> list[LayerResult]:
-    on_gpu = settings.device != "cpu"
+    on_gpu, settings = settings.device != "cpu", dataclasses.replace(settings, seconds=TIMED_S)
     precisions = [settings, dataclasses.replace(settings, dtype="bfloat16", tf32=False)] if on_gpu else [settings]
     # On a GPU the kernels are timed by name, because `auto` would hide one that loses.
     kernel = "triton" if on_gpu else "auto"

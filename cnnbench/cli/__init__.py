@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import cnnbench
-from cnnbench.cli import layer, listing, report, reproduce, selftest, train
+from cnnbench.cli import layer, listing, papers, report, reproduce, selftest, train, visualize
 from cnnbench.errors import Failure
 
 app = typer.Typer(
@@ -19,7 +19,9 @@ app = typer.Typer(
 )
 app.command("layer")(layer.command)
 app.command("train")(train.command)
+app.command("papers")(papers.command)
 app.command("reproduce")(reproduce.command)
+app.add_typer(visualize.app, name="visualize")
 app.command("list")(listing.command)
 app.command("report")(report.command)
 app.command("selftest")(selftest.command)

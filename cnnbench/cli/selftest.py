@@ -32,7 +32,7 @@ def command(
     from cnnbench.measure.environment import new_profile, resolve_settings
     from cnnbench.report.selftest import document
 
-    settings = resolve_settings(device, "float32", threads, None, seconds=0.5)
+    settings = resolve_settings(device, "float32", threads, None, seconds=selftest.TIMED_S)
     with output.status_line() as show:
         checks = selftest.run_checks(settings, show)
         layers = selftest.time_standard_shapes(settings, show) if timings else []
