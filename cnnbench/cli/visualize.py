@@ -49,7 +49,7 @@ def mask(
     """Which outputs a comb layer convolves. Also printed."""
     sides = _size(size, most=64)
     with _picture(out) as figure:
-        from cnnbench import probes
+        from cnnbench.papers import probes
         from cnnbench.pictures import mask as picture
 
         convolved = probes.convolved(channels, sides, interleave, phase)
@@ -84,7 +84,7 @@ def receptive_field(
     channels: Annotated[int, options.count("The stack's width; with 1 nothing interleaves.", most=8)] = 2,
     out: Out = Path("receptive-field.png"),
 ) -> None:
-    """The input pixels that reach one unit (Fig. 1)."""
+    """The input pixels that reach one unit (Figure 1)."""
     _check_odd(kernel)
     with _picture(out) as figure:
         from rich.console import Console
@@ -107,7 +107,7 @@ def features(
     invert: Invert = False,
     out: Out = Path("features.png"),
 ) -> None:
-    """LeNet's feature maps (Mamalet and Garcia's Fig. 3)."""
+    """LeNet's feature maps (Mamalet and Garcia, Figure 3)."""
     images, indices = [image] if image else [], [] if index is None else [index]
     _check_images(images, data, indices, invert, out)
     with _picture(out) as figure:
@@ -136,7 +136,7 @@ def gradcam(
     ] = None,
     out: Out = Path("gradcam.png"),
 ) -> None:
-    """Grad-CAM of standard and comb networks (Fig. 4)."""
+    """Grad-CAM of standard and comb networks (Figure 4)."""
     if index is not None and not re.fullmatch(r" *[0-9]{1,9} *(, *[0-9]{1,9} *)*", index):
         raise BadInput(f"--index must be whole numbers from 0, such as 3,14,15, not {index!r}.")
     images, indices = image or [], [int(number) for number in index.split(",")] if index else []
