@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cnnbench_layers import reference, stock
-from cnnbench_layers.choice import IMPLS, UnsupportedCall
+from cnnbench_layers import reference, separable_ops, stock, trial
+from cnnbench_layers.choice import IMPLS, UnsupportedCall, operand_obstacle, wants_stock_operators
 from cnnbench_layers.geometry import (
     IntOrPair,
     Padding,
@@ -17,6 +17,8 @@ from cnnbench_layers.geometry import (
     resolve_axes,
     separable_passes,
 )
+from cnnbench_layers.kernels import triton as gpu_kernels
+from cnnbench_layers.kernels.triton import strips
 
 
 class SpatialSeparableConv2d(nn.Module):
@@ -57,33 +59,67 @@ class SpatialSeparableConv2d(nn.Module):
         self.first_weight, self.first_bias = stock.new_parameters(
             (out_channels, in_channels // groups, *first), bias, device, dtype
         )
-        self.second_weight, self.second_bias = stock.new_parameters(
-            (out_channels, 1, *second), bias, device, dtype
-        )
+        self.second_weight, self.second_bias = stock.new_parameters((out_channels, 1, *second), bias, device, dtype)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         stock.initialise(self.first_weight, self.first_bias)
         stock.initialise(self.second_weight, self.second_bias)
 
+    def operands(self, x: Tensor) -> tuple[Any, ...]:
+        """The checked, batched input with each pass's weight and bias, all cast as autocast asks."""
+        check_input(x.shape, self.in_channels, *self.axes)
+        parameters = (self.first_weight, self.first_bias, self.second_weight, self.second_bias)
+        return stock.autocast_operands(x if x.dim() == 4 else x.unsqueeze(0), *parameters)
+
     def implementation(self, x: Tensor) -> str:
         """The implementation that a call on `x` uses."""
-        if self.impl not in ("auto", "reference", "torch"):
-            raise UnsupportedCall(self.impl, "the separable filters have no such kernel")
-        return "reference" if self.impl == "reference" else "torch"
+        return self._choose(self.operands(x))
 
     def forward(self, x: Tensor) -> Tensor:
-        check_input(x.shape, self.in_channels, *self.axes)
-        batch = x if x.dim() == 4 else x.unsqueeze(0)
-        first, second = (self.first_weight, self.first_bias), (self.second_weight, self.second_bias)
-        if self.implementation(x) == "reference":
-            geometry = stock.reference_geometry(*self.axes)
-            y = reference.separable_conv2d(batch, first, second, self.order, *geometry, self.groups)
-        else:
-            first_axes, second_axes = separable_passes(*self.axes, self.order)
-            between = stock.conv2d(batch, *first, *first_axes, self.groups)
-            y = stock.conv2d(between, *second, *second_axes, self.out_channels)
+        operands = self.operands(x)
+        y = self._run(self._choose(operands), *operands)
         return y if x.dim() == 4 else y.squeeze(0)
+
+    def _run(self, impl: str, x: Tensor, *parameters: Any) -> Tensor:
+        rows, cols = self.axes
+        if impl == "triton":
+            return separable_ops.separable_conv2d(x, *parameters, [*rows, *cols], self.order)
+        first, second = (parameters[0], parameters[1]), (parameters[2], parameters[3])
+        if impl == "reference":
+            geometry = stock.reference_geometry(rows, cols)
+            return reference.separable_conv2d(x, first, second, self.order, *geometry, self.groups)
+        first_axes, second_axes = separable_passes(rows, cols, self.order)
+        between = stock.conv2d(x, *first, *first_axes, self.groups)
+        return stock.conv2d(between, *second, *second_axes, self.out_channels)
+
+    def _choose(self, operands: tuple[Any, ...]) -> str:
+        check_choice("impl", self.impl, IMPLS)
+        if self.impl == "numba":
+            raise UnsupportedCall(self.impl, "the separable filters have no such kernel")
+        if self.impl == "triton" and (reason := self._obstacle(operands)):
+            raise UnsupportedCall(self.impl, reason)
+        if self.impl != "auto":
+            return self.impl
+        if not operands[0].is_cuda or wants_stock_operators(*operands[:2]) or self._obstacle(operands):
+            return "torch"
+        return trial.fastest(("separable", self.axes, self.order), self._run, operands, stock_impls=("torch",))
+
+    def _obstacle(self, operands: tuple[Any, ...]) -> str | None:
+        (rows, cols), channels = self.axes, self.out_channels
+        first, second = ((r.kernel, c.kernel) for r, c in separable_passes(rows, cols, self.order))
+        shapes = (
+            (channels, self.in_channels // self.groups, *first),
+            (channels,),
+            (channels, 1, *second),
+            (channels,),
+        )
+        for parameter, shape in zip(operands[1:], shapes, strict=True):
+            if parameter is not None and parameter.shape != shape:
+                return f"a parameter's shape {tuple(parameter.shape)} does not fit the layer"
+        return (
+            operand_obstacle(*operands) or gpu_kernels.obstacle(operands[0]) or strips.obstacle(rows, cols, self.order)
+        )
 
     def extra_repr(self) -> str:
         rows, cols = self.axes
@@ -116,7 +152,5 @@ class FusedSeparableConv2d(SpatialSeparableConv2d):
     ) -> None:
         rows, cols = fused_axes(kernel_size, padding)
         shared: dict[str, Any] = {"groups": groups, "bias": bias, "order": order, "impl": impl}
-        super().__init__(
-            in_channels, out_channels, (rows.kernel, cols.kernel), device=device, dtype=dtype, **shared
-        )
+        super().__init__(in_channels, out_channels, (rows.kernel, cols.kernel), device=device, dtype=dtype, **shared)
         self.axes, self.padding, self.kernel_size = (rows, cols), padding, (rows.kernel - 1, cols.kernel - 1)
