@@ -29,7 +29,7 @@ def published_size(name: str) -> Data:
     return Data(name, train, test, classes, (channels, SIDE, SIDE), True, None, "")
 
 
-def _noise(data: Data) -> Dataset:
+def noise(data: Data) -> Dataset:
     """Time does not depend on what the images show."""
     random, count = np.random.default_rng(0), 4 * EVALUATION_BATCH
     split = Split(
@@ -41,7 +41,7 @@ def _noise(data: Data) -> Dataset:
 def for_job(job: Job, resumed: Path | None, show: Callable[[str], None]) -> list[Estimate]:
     estimates = []
     with configured(job.settings) as device:
-        feed = Feed(_noise(job.data), job.networks[0].model, device)
+        feed = Feed(noise(job.data), job.networks[0].model, device)
         for network in job.networks:
             show(f"Timing a few steps of {network.label}")
             estimates.append(_estimate(network, job, feed, resumed))

@@ -16,4 +16,4 @@ def obstacle(x: Tensor) -> str | None:
 
 def comb_pays(weight: Tensor, spec: CombSpec) -> bool:
     """The kernels vectorise over a group's channels, so narrow groups leave most lanes idle."""
-    return spec.groups == 1 or weight.shape[0] // spec.groups >= 8
+    return weight.shape[0] // spec.groups >= (2 if spec.groups == 1 else 8)

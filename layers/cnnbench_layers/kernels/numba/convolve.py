@@ -127,13 +127,15 @@ def _finish(
 @kernel(
     "mode source target uniform weight bias out_step in_step tap_step table tap_table lattices batch groups "
     "out_per_group target_per_group parities taps divisor depth blocks columns panels chunks tile_rows "
-    "most_rows bias_at sums_at offsets_at"
+    "chunk_run most_rows bias_at sums_at offsets_at"
 )
 def convolve(job: Any, item: int, scratch: int) -> None:
     packed, offsets = floats(scratch), ints(scratch + 4 * job.offsets_at)
     bias, all_sums = at(packed, job.bias_at), at(packed, job.sums_at)
-    chunk, rest = divmod(item, job.groups * job.panels)
-    group, panel = divmod(rest, job.panels)
+    rest, chunk = divmod(item, job.chunk_run)
+    rest, panel = divmod(rest, job.panels)
+    run, group = divmod(rest, job.groups)
+    chunk += run * job.chunk_run
     column, columns, vectors = panel_of(job.columns, panel, job.panels)
     width = vectors * LANES
     _pack_bias(job, bias, group, column, columns, width)

@@ -81,7 +81,8 @@ def convolution_plan(layer: Layer, batch: int, threads: int, mode: int) -> Plan:
     blocks = min(depth, _ceil_div(layer.taps * depth * width, WEIGHT_BLOCK))
     pixels = batch * lattices.table[:, ROWS] * lattices.table[:, COLS]
     chunks = _ceil_div(int(pixels.sum()), CHUNK_PIXELS)
-    step = _balancing_factor(groups * panels, threads)
+    # Neighbouring items share a panel, so they are equal even where panels differ in width.
+    step = _balancing_factor(1 if _ceil_div(columns, LANES) % panels else groups * panels, threads)
     chunks = _ceil_div(chunks, step) * step
     chunk_rows = tile_rows * -(pixels // (-tile_rows * chunks))
     fields = _common(layer, lattices, batch, threads) | {
@@ -94,6 +95,7 @@ def convolution_plan(layer: Layer, batch: int, threads: int, mode: int) -> Plan:
         "columns": columns,
         "panels": panels,
         "chunks": chunks,
+        "chunk_run": step,
         "tile_rows": tile_rows,
         "most_rows": int(chunk_rows.max()),
     }
