@@ -207,9 +207,10 @@ def comb_weight_gradient(
             windows += 0.0  # TF32 `wgmma` cannot transpose shared memory; arithmetic sends this through registers
         run, piece = peel(step, BY_PAIR.width // TILE.depth)
         start = pixel_offset(part * share + run, parity, piece * TILE.depth, BY_PAIR)
-        grads = tl.load(by_pair + start + lanes, (slot < HALF)[None, :], 0.0)
+        grads = tl.load(by_pair + (start + lanes), (slot < HALF)[None, :], 0.0)
         total = tl.dot(windows, grads, total, input_precision=TILE.precision)
 
     channel, live = convolved_channels(slot, group, parity, Y.channels // SPEC.groups, SPEC)
-    filters = (part.to(tl.int64) * Y.channels + channel) * TERMS
-    tl.store(parts + filters[None, :] + term[:, None], total, (term < TERMS)[:, None] & live[None, :])
+    parts += part.to(tl.int64) * Y.channels * TERMS
+    offsets = widened(channel, W.wide)[None, :] * TERMS + term[:, None]
+    tl.store(parts + offsets, total, (term < TERMS)[:, None] & live[None, :])

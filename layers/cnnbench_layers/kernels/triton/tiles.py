@@ -78,4 +78,4 @@ def streaming_tile(view: View, channels: int, *, reducing: bool = False) -> Tile
     """Pixels by channels for a kernel that memory bounds, laid along the tensor's innermost axis."""
     elements = 4096 if reducing else 1024  # a kernel that reduces writes a part for each tile
     cols = min(power_of_two_above(channels), 64 if view.channel_step <= 1 else 4)
-    return Tile(min(elements // cols, 256), cols, warps=8 if reducing else 4)
+    return Tile(min(elements // cols, 256 if reducing else 128), cols, warps=8 if reducing else 4)
