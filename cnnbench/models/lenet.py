@@ -89,8 +89,10 @@ class LeNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = _checked(x)
-        if self.layers.impl == "torch" and x.is_cpu:  # the faster layout there, for every variant
-            x = x.to(memory_format=torch.channels_last)
+        if self.layers.impl == "torch" and x.is_cpu:
+            # As measured: channels-last is faster, except for predicting with square kernels.
+            planar = not torch.is_grad_enabled() and len(VARIANTS[self.filter].passes) == 1
+            x = x.to(memory_format=torch.contiguous_format if planar else torch.channels_last)
         return self.layers(x)
 
     def feature_maps(self, x: Tensor) -> dict[str, Tensor]:
