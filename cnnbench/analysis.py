@@ -120,7 +120,6 @@ class Comparison:
         self.candidate = Performance(measurement.candidate, median_time(race.candidate), measurement.peaks)
         self.measured = paired_speedup(race.baseline, race.candidate)
         self.verdict = verdict(self.measured)
-        # A comb layer with one output pixel can have nothing to compute.
         self.counted = self.baseline.flops / self.candidate.flops if self.candidate.flops else None
         self.roofline = self.baseline.roofline_s / self.candidate.roofline_s
 
@@ -128,7 +127,7 @@ class Comparison:
         """One sentence on what most separates the measured ratio from the counted one."""
         base, own, counted = self.baseline, self.candidate, self.counted
         if counted is None:
-            return "Nothing is convolved at this size."
+            return "It has no counted operations."
         reached = self.measured.value / counted
         rates = f"it runs at {own.share_of_peak:.0%} of the peak rate and the baseline at {base.share_of_peak:.0%}"
         if own.side.executed_macs > 1.25 * own.side.macs and reached < 0.9:

@@ -3,6 +3,7 @@
 import functools
 import math
 import time
+from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -14,7 +15,7 @@ from cnnbench.measure import counting, memory, timing, trace
 from cnnbench.measure.clocks import Call, clock_for, synchronize
 from cnnbench.measure.environment import card_of, configured
 from cnnbench.measure.peaks import device_peaks
-from cnnbench.operands import LAYOUTS, LayerCall, random_call
+from cnnbench.operands import LAYOUTS, random_call
 from cnnbench.records import LayerResult, Measurement, Side
 from cnnbench.verify import WrongResult, error_against
 
@@ -39,10 +40,10 @@ def run_case(case: Case, chrome_trace: trace.ChromeTrace | None = None) -> Layer
 class Entrant:
     """One side of a race, ready in both layouts until `keep` picks one."""
 
-    def __init__(self, case: Case, name: str, cost: Cost, module: nn.Module) -> None:
+    def __init__(self, case: Case, name: str, cost: Cost, module: nn.Module, layouts: Iterable[str] = LAYOUTS) -> None:
         self.name, self.cost, device = name, cost, torch.device(case.settings.device)
         call = random_call(module, case.workload, case.output_size, case.pass_name, device, case.settings.dtype)
-        self.calls = {layout: call.copy(layout) for layout in LAYOUTS}
+        self.calls = {layout: call.copy(layout) for layout in layouts}
         start = time.perf_counter()
         for each in self.calls.values():
             each()
@@ -54,11 +55,13 @@ class Entrant:
         self.calls.clear()
 
 
-def verified_candidate(case: Case) -> tuple[Entrant, float]:
+def verified_candidate(case: Case) -> tuple[Entrant, float | None]:
     """The filter and its error against the reference. Call it with the settings applied."""
     entry, conv = case.filter, case.workload.conv
     torch.manual_seed(case.settings.seed)
-    candidate = Entrant(case, entry.name, entry.cost(case.workload), entry.build(conv, case.impl))
+    candidate = Entrant(case, entry.name, entry.cost(case.workload), entry.build(conv, case.impl), entry.layouts)
+    if not entry.has_reference:
+        return candidate, None
     return candidate, error_against(entry.build(conv, "reference"), list(candidate.calls.values()), case.settings)
 
 
@@ -105,18 +108,12 @@ def _examine(case: Case, entrant: Entrant, seconds: float, device: torch.device)
         macs=entrant.cost.macs(work, case.pass_name),
         traffic_bytes=entrant.cost.traffic(work, case.pass_name, params) * call.x.element_size(),
         executed_macs=executed,
-        fvcore_macs=_cross_check(case, call, impl) if case.pass_name == "forward" else None,
+        fvcore_macs=counting.fvcore_macs(call.module, call.x, masked=impl == "reference")
+        if case.pass_name == "forward"
+        else None,
         uncounted=uncounted,
         first_call_s=entrant.first_call_s,
         kernels=trace.kernel_times(call, device, repeats),
         peak_bytes=memory.peak_bytes(call, device),
         energy_j=energy,
     )
-
-
-def _cross_check(case: Case, call: LayerCall, impl: str) -> int | None:
-    """fvcore cannot see into a kernel, and a formula given to it would prove nothing: it counts the stock form."""
-    module = call.module
-    if hasattr(module, "impl"):
-        module = case.filter.build(case.workload.conv, "reference" if impl == "reference" else "torch").to(call.x)
-    return counting.fvcore_macs(module, call.x)

@@ -106,7 +106,6 @@ def plan(
     modes: Sequence[Mode],
 ) -> list[Case]:
     """Every combination. If none can run, that is bad input; otherwise those that cannot become skipped rows."""
-    check_workload(work, settings, "train" in passes)
     cases = []
     for entry in filters:
         names = [name for impl in impls for name in (impls_on(settings.device, entry) if impl == "all" else [impl])]

@@ -77,6 +77,10 @@ TABLE1 = {
 }
 
 
+def none(work: Workload, pass_name: Pass) -> None:
+    """For a filter that neither paper analyses."""
+
+
 def comb_reduction(taps: int, out_channels: int) -> float:
     return 1 / 2 - 1 / (taps * out_channels)
 

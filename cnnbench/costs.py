@@ -76,3 +76,16 @@ def separable(work: Workload, order: str, pools: bool) -> Cost:
     height, width = output_size(axes, work.size)
     outputs = work.conv.cout * height * width
     return Cost(_dense(work, first).input_macs, outputs, inner_macs=outputs * second[0].kernel * second[1].kernel)
+
+
+def depthwise_pointwise(work: Workload) -> Cost:
+    conv, (height, width) = work.conv, output_size(axes_of(work.conv), work.size)
+    between = conv.cin * height * width
+    return Cost(
+        between * conv.kernel[0] * conv.kernel[1], conv.cout * height * width, between * conv.cout // conv.groups
+    )
+
+
+def strided(work: Workload) -> Cost:
+    conv, outputs = work.conv, standard_then_pool(work).outputs
+    return Cost(outputs * conv.kernel[0] * conv.kernel[1] * conv.cin // conv.groups, outputs)

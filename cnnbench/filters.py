@@ -9,8 +9,18 @@ from torch import nn
 
 from cnnbench import claims, costs
 from cnnbench.errors import BadInput
+from cnnbench.operands import LAYOUTS
 from cnnbench.records import Claim, Conv, Pass, Workload
-from cnnbench_layers import CombBlock, CombConv2d, FusedConvPool2d, FusedSeparableConv2d, SpatialSeparableConv2d
+from cnnbench_layers import (
+    CombBlock,
+    CombConv2d,
+    DepthwisePointwiseConv2d,
+    FusedConvPool2d,
+    FusedSeparableConv2d,
+    SpatialSeparableConv2d,
+    StridedConv2d,
+)
+from cnnbench_layers.starting_points import ALIASES
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,8 @@ class Filter:
     pools: bool = False  # it also stands for the 2x2 mean after the convolution
     # For a filter that needs its own ReLU and BatchNorm. It takes the convolution and "pre" or "post".
     block: Callable[[Conv, str], nn.Module] | None = None
+    has_reference: bool = True  # a user's module has none
+    layouts: tuple[str, ...] = tuple(LAYOUTS)
 
     @property
     def baseline(self) -> Baseline:
@@ -95,7 +107,7 @@ FILTERS = {
             "nn.Conv2d against a copy of itself: the noise floor",
             _standard,
             costs.standard,
-            lambda work, pass_name: None,
+            claims.none,
             ("torch",),
         ),
         Filter(
@@ -120,9 +132,27 @@ FILTERS = {
         _separable_entry("sep-vh", "Separable: Kx1 across channels, then 1xK depthwise", "vh", pools=False),
         _separable_entry("cs-sep-hv", "sep-hv with length K+1 and stride 2 in each pass", "hv", pools=True),
         _separable_entry("cs-sep-vh", "sep-vh with length K+1 and stride 2 in each pass", "vh", pools=True),
+        Filter(
+            "dw-pw",
+            "An everyday rival: depthwise KxK, then 1x1 across channels",
+            lambda conv, impl: DepthwisePointwiseConv2d(
+                *_sizes(conv), impl=impl, **_options(conv, "stride", "dilation")
+            ),
+            costs.depthwise_pointwise,
+            claims.none,
+            ("reference", "torch"),
+        ),
+        Filter(
+            "strided",
+            "An everyday rival: KxK with stride 2, and no pooling",
+            lambda conv, impl: StridedConv2d(*_sizes(conv), impl=impl, **_options(conv)),
+            costs.strided,
+            claims.none,
+            ("reference", "torch"),
+            pools=True,
+        ),
     )
 }
-ALIASES = {"sep": "sep-hv", "cs-sep": "cs-sep-hv"}
 
 
 def select(names: Sequence[str], everything: Iterable[str] = FILTERS) -> list[Filter]:

@@ -1,12 +1,12 @@
 """A layer with its tensors, as the callable that instruments run."""
 
-import copy
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from cnnbench.records import Pass, Workload
+from cnnbench_layers.surgery import copy_of
 
 LAYOUTS = {"channels-first": torch.contiguous_format, "channels-last": torch.channels_last}
 
@@ -23,7 +23,7 @@ class LayerCall:
     @classmethod
     def of(cls, module: nn.Module, x: Tensor, grad: Tensor | None, input_grad: bool) -> "LayerCall":
         x = x.detach().requires_grad_(grad is not None and input_grad)
-        module.requires_grad_(grad is not None)  # so that a forward pass records no graph
+        module.train(grad is not None).requires_grad_(grad is not None)  # a forward pass records no graph
         return cls(module, x, grad, (*([x] if x.requires_grad else []), *module.parameters()))
 
     def __call__(self) -> tuple[Tensor, ...]:
@@ -40,7 +40,7 @@ class LayerCall:
         With `sharing` it reads that call's input and gradient, so that neither evicts the other's from cache.
         """
         memory_format = LAYOUTS[layout]
-        module = copy.deepcopy(self.module).to(memory_format=memory_format)  # type: ignore[call-overload]
+        module = copy_of(self.module).to(memory_format=memory_format)  # type: ignore[call-overload]
         if sharing is not None:
             return LayerCall.of(module, sharing.x, sharing.grad, self.x.requires_grad)
         grad = None if self.grad is None else self.grad.clone(memory_format=memory_format)

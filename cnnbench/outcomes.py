@@ -55,6 +55,8 @@ class Outcome:
 
     def departures(self, seeds: int = 1) -> list[str]:
         """How the runs fall short of the paper's protocol, which has this many seeds."""
+        if self.training.network.is_converted:
+            return []  # no paper trained it
         training, preset = self.training, PRESETS[self.training.network.model]
         recipe, usual = training.recipe, preset.recipe
         changed = {name for name, value in vars(recipe).items() if value != getattr(usual, name)}

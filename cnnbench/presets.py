@@ -3,12 +3,24 @@
 from dataclasses import dataclass
 
 from cnnbench import printed
-from cnnbench.records import Network, Recipe
+from cnnbench.records import Data, Network, Recipe
 
 # The paper fixes only the epochs. The rest was chosen on a validation split: see docs/lenet.md.
-LENET_RECIPE = Recipe(epochs=25, batch=128, lr=0.05, schedule="cosine")
+LENET_RECIPE = Recipe(
+    epochs=25, batch=128, lr=0.2, schedule="cosine", nesterov=True, weight_decay=2e-4, warmup=0.04, label_smoothing=0.1
+)
 # Li et al., Section 4.1.
 CIFAR_RECIPE = Recipe(epochs=300, batch=100, lr=0.1, schedule="step", weight_decay=1e-4, crop=4, flip=True)
+
+
+USUAL_STACK = (8, 64)  # depth and width
+# Training images, test images, classes and channels.
+PUBLISHED = {"mnist": (60_000, 10_000, 10, 1), "cifar10": (50_000, 10_000, 10, 3), "cifar100": (50_000, 10_000, 100, 3)}
+
+
+def published_size(name: str) -> Data:
+    train, test, classes, channels = PUBLISHED[name]
+    return Data(name, train, test, classes, (channels, 32, 32), True, None, "")
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,11 @@ PRESETS = {
     "stack": Preset("cifar10", CIFAR_RECIPE),
     **dict.fromkeys(("vgg11", "vgg13", "vgg16", "vgg19", "xception", "se-xception"), Preset("cifar100", CIFAR_RECIPE)),
 }
+
+
+def preset_for(model: str) -> Preset:
+    """Models from elsewhere are treated as the stacks are."""
+    return PRESETS.get(model, PRESETS["stack"])
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ measured". A field added later needs a default, and a changed meaning needs a ne
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from cnnbench.errors import BadInput
 
 FORMAT = "cnnbench-profile"
 VERSION = 1
+USERS_CLAIM = "your claim"  # the source of a Claim that no paper made
 
 Pair = tuple[int, int]
 Pass = Literal["forward", "train"]
@@ -162,7 +164,7 @@ class Measurement:
     candidate: Side
     race: Race
     peaks: Peaks
-    error: float  # against the float64 reference, relative to the largest value
+    error: float | None  # against the float64 reference, relative to the largest value; a user's module has none
     telemetry: Telemetry | None = None
 
 
@@ -189,7 +191,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Network:
-    """A built-in model. `depth` and `width` are the stack's; `interleave` and `norm` are comb's."""
+    """A model by name or source. `depth` and `width` are the stack's; `interleave` and `norm` are comb's."""
 
     model: str
     filter: str = "standard"
@@ -198,10 +200,18 @@ class Network:
     multiplier: float = 1.0
     interleave: bool = True
     norm: str = "pre"
+    plan: tuple[tuple[str, str], ...] = ()  # layers and their filters, where `filter` is "plan"
+    weights: str | None = None  # a file to start from
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether the filter goes in through `convert`, and not through the built-in models' blocks."""
+        return ":" in self.model or bool(self.plan or self.weights)
 
     @property
     def label(self) -> str:
-        parts = [self.model if self.depth is None else f"d{self.depth}w{self.width}", self.filter]
+        name = re.sub(r"[^\w.-]", "_", self.model.rpartition(":")[2])
+        parts = [name if self.depth is None else f"d{self.depth}w{self.width}", self.filter]
         options = {"uninterleaved": not self.interleave, "post": self.norm == "post"}
         options[f"x{self.multiplier:g}"] = self.multiplier != 1
         return "-".join(parts + [name for name, applies in options.items() if applies])
@@ -210,7 +220,7 @@ class Network:
     def baseline(self) -> "Network":
         """What its speed is compared with. For a standard network that is the one of full width."""
         multiplier = 1.0 if self.filter == "standard" else self.multiplier
-        return Network(self.model, "standard", self.depth, self.width, multiplier)
+        return Network(self.model, "standard", self.depth, self.width, multiplier, weights=self.weights)
 
 
 @dataclass(frozen=True)
@@ -287,6 +297,57 @@ class Training:
 
 
 @dataclass(frozen=True)
+class Whole:
+    """A whole model in one pass."""
+
+    layout: str
+    params: int
+    macs: int
+    executed_macs: int
+    fvcore_macs: int | None
+    uncounted: list[str]
+    peak_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Total:
+    filter: str  # or "plan"
+    pass_name: Pass
+    whole: Whole
+    race: Race  # against the original model
+
+
+@dataclass(frozen=True)
+class ModelLayer:
+    """A convolution at one input size. Its MACs are for all its calls."""
+
+    name: str
+    filter: str
+    pass_name: Pass
+    calls: int
+    macs: int
+    baseline_macs: int
+    result: int | None  # an index into the study's results, which layers of one shape share
+    reason: str | None  # why it is left alone
+
+
+@dataclass(frozen=True)
+class Study:
+    source: str
+    input: tuple[int, ...]
+    settings: Settings
+    baselines: dict[Pass, Whole]
+    totals: list[Total]
+    layers: list[ModelLayer]
+    results: list[LayerResult]
+    plan: dict[str, str]
+    notes: list[str]
+
+    def result_of(self, layer: ModelLayer) -> LayerResult | None:
+        return None if layer.result is None else self.results[layer.result]
+
+
+@dataclass(frozen=True)
 class Profile:
     kind: str  # the command that made it
     created: str  # ISO 8601, UTC
@@ -295,6 +356,7 @@ class Profile:
     checks: list[Check] = field(default_factory=list)
     trainings: list[Training] = field(default_factory=list)
     experiment: str | None = None
+    study: Study | None = None
 
 
 def dumps(profile: Profile, table: list[dict[str, Any]]) -> str:

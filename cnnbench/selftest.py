@@ -78,7 +78,7 @@ def _verify(cases: list[Case]) -> str:
     if not runnable:
         raise Unavailable(cases[0].obstacle())
     with configured(cases[0].settings):
-        error = max(bench.verified_candidate(case)[1] for case in runnable)
+        error = max(bench.verified_candidate(case)[1] or 0 for case in runnable)
     return f"{len(runnable)} cases, error {error:.0e}"
 
 

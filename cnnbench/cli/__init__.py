@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import cnnbench
-from cnnbench.cli import layer, listing, papers, report, reproduce, selftest, train, visualize
+from cnnbench.cli import layer, listing, model, papers, report, reproduce, selftest, train, visualize
 from cnnbench.errors import Failure
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("layer")(layer.command)
+app.command("model")(model.command)
 app.command("train")(train.command)
 app.command("papers")(papers.command)
 app.command("reproduce")(reproduce.command)

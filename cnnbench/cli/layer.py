@@ -1,6 +1,8 @@
 """`cnnbench layer`."""
 
 import itertools
+import math
+from contextlib import nullcontext
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,9 +11,8 @@ import typer
 
 from cnnbench.cli import options, output
 from cnnbench.errors import BadInput, Failure
-from cnnbench.files import check_writable, write_text
+from cnnbench.files import write_text
 
-Passes = StrEnum("Passes", ["forward", "train", "both"])
 Launch = StrEnum("Launch", ["eager", "graph", "both"])
 L2 = StrEnum("L2", ["warm", "flushed", "both"])
 Uniform = StrEnum("Uniform", ["paper", "mean"])
@@ -24,7 +25,7 @@ def _pair(help: str, *names: str) -> Any:
 def command(
     types: Annotated[
         list[str],
-        typer.Option("--type", metavar="NAMES", help="Filters, separated by commas, or all. See `cnnbench list`."),
+        typer.Option("--type", metavar="NAMES", help="From `cnnbench list`, all, or FILE.py:FACTORY."),
     ] = ["comb"],  # noqa: B006
     k: Annotated[str, _pair("The standard kernel's size.", "--k")] = "3",
     c: Annotated[int, options.count("Input and output channels.", "--c")] = 64,
@@ -43,12 +44,15 @@ def command(
     interleave: Annotated[bool, typer.Option(help="Comb: alternate the mask between channels.")] = True,
     phase: Annotated[int, typer.Option(min=0, max=1, metavar="0|1", help="Comb: which half is convolved.")] = 0,
     uniform: Annotated[Uniform, typer.Option(help="Comb: divide the sum by outputs, or by inputs.")] = Uniform.paper,
-    passes: Annotated[Passes, typer.Option("--pass", help="train is forward plus both gradients.")] = Passes.both,
+    passes: options.PassesOption = options.Passes.both,
     input_grad: Annotated[bool, typer.Option(help="Turn off for a network's first layer.")] = True,
     impl: Annotated[
         list[str], typer.Option(metavar="NAMES", help="auto, all, or any of reference, torch, numba, triton.")
     ] = ["auto"],  # noqa: B006
-    dtype: Annotated[options.Dtype, typer.Option(help="Of inputs and weights.")] = options.Dtype.float32,
+    claimed_speedup: Annotated[
+        float | None, typer.Option(metavar="X", help="What your own filter should gain.")
+    ] = None,
+    dtype: options.DtypeOption = options.Dtype.float32,
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
     tf32: options.Tf32Option = None,
@@ -70,33 +74,36 @@ def command(
     conv = Conv(cin or c, cout or c, kernel, steps, sides, gaps, groups, bias, interleave, phase, uniform.value)
     work = Workload(conv, batch, options.pair(size, "--size"), next_k or kernel[0], input_grad)
     impls = options.names(impl, "--impl", ("auto", "all", "reference", "torch", "numba", "triton"))
-    modes = [Mode(*mode) for mode in itertools.product(_each(launch), _each(l2))]
-    if not 0 < seconds <= 3600:
-        raise BadInput(f"--seconds must be above 0 and at most 3600, not {seconds}.")
-    output.check_exports(export)
-    if trace is not None:
-        check_writable(trace)
-        if trace.resolve() in [path.resolve() for path in export or ()]:
-            raise BadInput(f"--trace and --export both name {trace}. Give each a file of its own.")
+    modes = [Mode(*mode) for mode in itertools.product(options.each(launch), options.each(l2))]
+    options.check_seconds(seconds)
+    names = options.names(types, "--type")
+    own = [name for name in names if options.is_file_reference(name)]
+    if claimed_speedup is not None and not (own and 0 < claimed_speedup < math.inf):
+        raise BadInput("--claimed-speedup is a positive number, and goes with --type FILE.py:FACTORY.")
+    output.check_exports(export, trace)
 
-    from cnnbench import bench, cases, filters
+    from cnnbench import bench, cases, filters, usercode
     from cnnbench.measure.environment import new_profile, resolve_settings
     from cnnbench.measure.trace import ChromeTrace
+    from cnnbench.own_filter import own_filter
     from cnnbench.report.layer import document
 
-    chosen = filters.select(options.names(types, "--type"))
+    chosen = filters.select([name for name in names if name not in own])
     settings = resolve_settings(device, dtype.value, threads, tf32, seconds=seconds, seed=seed, energy=energy)
     if settings.device == "cpu" and modes != [Mode()]:
         raise BadInput("--launch and --l2 choose how CUDA is timed, and the device is the CPU. Leave them out.")
     if settings.device == "cpu" and energy:
         output.note("Energy is read from an NVIDIA GPU, so on the CPU that field stays empty.")
-    planned = cases.plan(chosen, impls, _each(passes), work, settings, modes)
+    cases.check_workload(work, settings, training=passes != "forward")
+    chosen += [own_filter(name, claimed_speedup, work, settings, options.each(passes)) for name in own]
+    planned = cases.plan(chosen, impls, options.each(passes), work, settings, modes)
 
     results, chrome_trace = [], ChromeTrace() if trace else None
     with output.status_line() as show:
         for index, case in enumerate(planned, start=1):
             show(f"Measuring {case.label} on {settings.device}, {index} of {len(planned)}")
-            results.append(bench.run_case(case, chrome_trace))
+            with nullcontext() if case.filter.has_reference else usercode.explained(f"Running {case.filter.name}"):
+                results.append(bench.run_case(case, chrome_trace))
     if all(result.status == "skipped" for result in results):
         raise Failure(f"Nothing was measured: {results[-1].reason}.")
     profile = new_profile("layer", settings.device, layers=results)
@@ -106,10 +113,6 @@ def command(
         output.note(f"Wrote {trace}")
     if any(result.status == "failed" for result in results):
         raise Failure("An implementation gave a wrong result.")
-
-
-def _each(choice: StrEnum) -> list[Any]:
-    return [member.value for member in type(choice) if member != "both" and choice in ("both", member)]
 
 
 def _padding(text: str, kernel: tuple[int, int], stride: tuple[int, int], dilation: tuple[int, int]) -> Any:

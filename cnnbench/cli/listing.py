@@ -18,7 +18,7 @@ def command(format_name: options.FormatOption = options.Format.table, export: op
         "K is always the size of the standard kernel that is replaced. pool is a 2x2 mean.",
         "Short names: " + ", ".join(f"{alias} for {name}" for alias, name in ALIASES.items()) + ".",
         "reference is the paper's equation, torch is stock operators, numba is a CPU kernel and triton a GPU kernel.",
-        "comb is from Li, Zhou, Huo and Kung (2019); the others are from Mamalet and Garcia (2012).",
+        "comb is from Li, Zhou, Huo and Kung (2019); cs and the separable filters are from Mamalet and Garcia (2012).",
     ]
     table = Table("Filters", list(data[0]), [list(row.values()) for row in data], labels=4)
     output.emit(Document("cnnbench list", [table, Notes("Notes", notes)], data), None, format_name, export)

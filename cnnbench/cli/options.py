@@ -9,8 +9,10 @@ from typing import Annotated, Any
 import typer
 
 from cnnbench.errors import BadInput
+from cnnbench.presets import PRESETS
 
 Format = StrEnum("Format", ["table", "csv", "md", "json"])
+Passes = StrEnum("Passes", ["forward", "train", "both"])
 Dtype = StrEnum("Dtype", ["float32", "float16", "bfloat16", "float64"])
 
 
@@ -39,12 +41,56 @@ ResumeOption = Annotated[bool, typer.Option("--resume", help="Continue the run i
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace the run in the output folder.")]
 AmpOption = Annotated[bool, typer.Option("--amp", help="Mixed precision, in bfloat16.")]
 GraphOption = Annotated[bool, typer.Option("--graph", help="CUDA: capture the step as a graph.")]
+DtypeOption = Annotated[Dtype, typer.Option(help="Of inputs and weights.")]
+PassesOption = Annotated[Passes, typer.Option("--pass", help="train is forward plus the gradients.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help=f"{', '.join(PRESETS)}, torchvision:NAME, timm:NAME or FILE.py:FACTORY.")
+]
+WeightsOption = Annotated[Path | None, typer.Option(metavar="FILE", help="The original model's state dict.")]
 KernelsOption = Annotated[bool, typer.Option("--kernels", help="List the profiled kernels.")]
+
+
+def is_file_reference(name: str) -> bool:
+    return ".py" in name.lower()
+
+
+def model_source(text: str) -> str:
+    hub, colon, name = text.partition(":")
+    if colon and hub.lower() in ("torchvision", "timm"):
+        return f"{hub.lower()}:{name}"
+    if is_file_reference(text):
+        if not colon:
+            raise BadInput(f"Add the function or class that builds the model, as in {text}:build.")
+        return text
+    if text.lower() not in PRESETS:
+        raise BadInput(
+            f"Unknown model {text!r}. Choose from {', '.join(PRESETS)}, or give torchvision:NAME, timm:NAME "
+            "or FILE.py:FACTORY."
+        )
+    return text.lower()
+
+
+def each(choice: StrEnum) -> list[Any]:
+    """The values that a choice stands for, where "both" is all the others."""
+    return [member.value for member in type(choice) if member != "both" and choice in ("both", member)]
+
+
+def shape(text: str, option: str, example: str) -> tuple[int, ...]:
+    sizes = re.split(r"[xX,]", text.replace(" ", ""))
+    if len(sizes) != example.count("x") + 1 or not all(re.fullmatch(r"0*[1-9][0-9]{0,5}", size) for size in sizes):
+        raise BadInput(f"{option} must be {example.count('x') + 1} positive numbers such as {example}, not {text!r}.")
+    return tuple(map(int, sizes))
+
+
+def check_seconds(seconds: float) -> None:
+    if not 0 < seconds <= 3600:
+        raise BadInput(f"--seconds must be above 0 and at most 3600, not {seconds}.")
 
 
 def names(values: Sequence[str], option: str, choices: Collection[str] | None = None) -> list[str]:
     """A repeatable option whose values may also be separated by commas."""
-    found = [name.strip().lower() for value in values for name in value.split(",") if name.strip()]
+    found = [name.strip() for value in values for name in value.split(",") if name.strip()]
+    found = [name if is_file_reference(name) else name.lower() for name in found]
     if not found:
         raise BadInput(f"{option} needs at least one name.")
     for name in found:

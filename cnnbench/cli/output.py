@@ -17,7 +17,12 @@ if TYPE_CHECKING:
 EXTENSIONS = (".csv", ".md", ".html", ".json")
 
 
-def check_exports(paths: Sequence[Path] | None) -> None:
+def check_exports(paths: Sequence[Path] | None, other: Path | None = None) -> None:
+    """`other` is a further file that the command writes, such as a trace."""
+    if other is not None:
+        check_writable(other)
+        if other.resolve() in [path.resolve() for path in paths or ()]:
+            raise BadInput(f"--export and another option both name {other}. Give each a file of its own.")
     for path in paths or ():
         if path.suffix.lower() not in EXTENSIONS:
             raise BadInput(f"Cannot tell what to write to {path}. End its name in {', '.join(EXTENSIONS)}.")

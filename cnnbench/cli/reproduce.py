@@ -10,7 +10,7 @@ import typer
 
 from cnnbench.cli import options, output
 from cnnbench.errors import BadInput
-from cnnbench.presets import EXPERIMENTS
+from cnnbench.presets import EXPERIMENTS, published_size
 from cnnbench.records import Network
 
 
@@ -59,7 +59,7 @@ def command(
     loaded = (
         None if dry_run and data is None else load(None, data, default=preset.dataset, image_channels=preset.channels)
     )
-    described = estimate.published_size(preset.dataset) if loaded is None else describe(loaded)
+    described = published_size(preset.dataset) if loaded is None else describe(loaded)
     rivals = [models.equal_cost_rival(network, described.shape, described.classes) for network in experiment.rivals]
     networks = _chosen(sorted([*experiment.networks, *rivals], key=lambda network: network.depth or 0), only)
     job = Job(networks, tuple(range(seeds or experiment.seeds)), recipe, described, settings)

@@ -10,7 +10,7 @@ import typer
 
 from cnnbench.cli import options, output
 from cnnbench.errors import BadInput
-from cnnbench.presets import PRESETS
+from cnnbench.presets import PRESETS, USUAL_STACK, preset_for
 from cnnbench.records import Network, Recipe
 
 Schedule = StrEnum("Schedule", ["step", "cosine", "constant"])
@@ -22,8 +22,17 @@ def _number(help: str, most: float | None = None) -> Any:
 
 
 def command(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=", ".join(PRESETS) + ".")],
-    filters: Annotated[list[str], typer.Option(metavar="NAMES", help="Separated by commas, or all.")] = ["standard"],  # noqa: B006
+    model: options.ModelArgument,
+    filters: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help="Separated by commas, or all. [default: standard]")
+    ] = None,
+    plan: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also train this plan from `cnnbench model`.")
+    ] = None,
+    weights: options.WeightsOption = None,
+    input_shape: Annotated[
+        str | None, typer.Option("--input", metavar="CxHxW", help="Scale the images to this. [default: the data's]")
+    ] = None,
     data: options.DataOption = None,
     dataset: Annotated[
         str | None,
@@ -59,12 +68,17 @@ def command(
     format_name: options.FormatOption = options.Format.table,
     export: options.ExportOption = None,
 ) -> None:
-    """Train a paper's network, and measure its error and speed.
+    """Train a network, and measure its error and speed.
 
-    Recipe options that are left out follow the model's paper.
+    Recipe options that are left out follow the model's paper, or else the comb paper.
     """
-    model = options.names([model.replace(",", " ")], "model", PRESETS)[0]
-    preset = PRESETS[model]
+    model = options.model_source(model)
+    preset = preset_for(model)
+    shape: Any = None if input_shape is None else options.shape(input_shape, "--input", "3x224x224")
+    if model == "lenet" and (plan or weights):
+        raise BadInput("lenet's sparse layers cannot be converted. Leave out --plan and --weights.")
+    if (":" in model and width_multiplier != 1) or (rival and (":" in model or plan or weights)):
+        raise BadInput("--width-multiplier and --rival need a built-in model, without --plan or --weights.")
     if model != "stack" and (depth or width):
         raise BadInput(f"--depth and --width shape the stack, not {model}. Use --width-multiplier to scale a network.")
     if model == "lenet" and (width_multiplier != 1 or rival):
@@ -88,14 +102,27 @@ def command(
     from cnnbench.train.batches import describe
     from cnnbench.train.job import Job
 
-    names = [entry.name for entry in select(options.names(filters, "--filters"), models.filters_for(model))]
-    size = (depth or 8, width or 64) if model == "stack" else (None, None)
-    networks = [
-        models.configure(Network(model, name, *size, width_multiplier, interleave, norm.value)) for name in names
-    ]
+    asked = options.names(filters, "--filters") if filters else ["standard"]
+    names = [entry.name for entry in select(asked, models.filters_for(model))]
+    if model == "stack":
+        depth, width = depth or USUAL_STACK[0], width or USUAL_STACK[1]
+    usual = Network(
+        model, "standard", depth, width, width_multiplier, interleave, norm.value, (), weights and str(weights)
+    )
+    networks = [dataclasses.replace(usual, filter=name) for name in names]
+    if plan is not None:
+        networks.append(dataclasses.replace(usual, filter="plan", plan=_planned(plan)))
+    networks = [models.configure(network) for network in networks]
     settings = training.settings_for(recipe, device, threads, tf32)
-    loaded = load(dataset and dataset.lower(), data, default=preset.dataset, image_channels=preset.channels)
+    sizes = {"image_channels": shape[0], "image_size": max(shape[1:])} if shape else {"image_channels": preset.channels}
+    loaded = load(dataset and dataset.lower(), data, default=preset.dataset, **sizes)
     described = describe(loaded)
+    if shape is None and model.partition(":")[0] in models.sources.HUBS:
+        shape = (3, *described.shape[1:])
+    if shape is not None:
+        if described.shape[0] not in (1, shape[0]):
+            raise BadInput(f"--input has {shape[0]} channels, and the data has {described.shape[0]}.")
+        described = dataclasses.replace(described, shape=shape)
     if flip is None and described.name.startswith(("mnist", "idx:")):  # a mirrored character is another character
         recipe = dataclasses.replace(recipe, flip=False)
     if rival:
@@ -103,9 +130,28 @@ def command(
         networks += [models.equal_cost_rival(network, described.shape, described.classes) for network in cheaper]
     job = Job(tuple(dict.fromkeys(networks)), tuple(range(seed, seed + seeds)), recipe, described, settings)
     job.check()
-    out = out or Path("runs", "-".join([model, *names]))
+    out = out or Path(
+        "runs",
+        "-".join(
+            [model if model in PRESETS else usual.label.removesuffix("-standard"), *names, *["plan"] * bool(plan)]
+        ),
+    )
     with folder.claimed(out, job, resume, overwrite):
         training.carry_out(job, loaded, out, format_name, export)
+
+
+def _planned(path: Path) -> tuple[tuple[str, str], ...]:
+    from cnnbench_layers.plans import read_plan
+
+    try:
+        layers = read_plan(path)
+    except OSError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise BadInput(f"{error}.") from error
+    if not layers:
+        raise BadInput(f"{path} replaces no layer, so there is nothing to train beside the standard model.")
+    return tuple(layers.items())
 
 
 def _overridden(recipe: Recipe, **changes: Any) -> Recipe:

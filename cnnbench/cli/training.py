@@ -1,11 +1,12 @@
 """What `train` and `reproduce` both do once they have a job."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import typer
 
-from cnnbench import models
+from cnnbench import models, usercode
 from cnnbench.cli import output
 from cnnbench.cli.progress import TrainingProgress
 from cnnbench.data import Dataset
@@ -39,9 +40,16 @@ def carry_out(
 ) -> None:
     """Train in a claimed folder, and report."""
     weights = epoch_seconds or {n: models.count_macs(n, job.data.shape, job.data.classes) for n in job.networks}
+    source = job.networks[0].model
+    guard = usercode.explained(f"Training {source}") if ":" in source else nullcontext()
     try:
-        with configured(job.settings) as device, output.library_notes(), TrainingProgress(job, weights) as progress:
-            trainings = run_job(job, Feed(dataset, job.networks[0].model, device), out, progress)
+        with (
+            configured(job.settings) as device,
+            output.library_notes(),
+            guard,
+            TrainingProgress(job, weights) as progress,
+        ):
+            trainings = run_job(job, Feed(dataset, job.networks[0].model, device, job.data), out, progress)
     except KeyboardInterrupt:
         output.note(f"Interrupted. Finished epochs are saved in {out}; add --resume to continue.")
         raise typer.Exit(130) from None

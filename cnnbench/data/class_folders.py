@@ -37,9 +37,7 @@ def read(source: Source, size: int, channels: int | None) -> Dataset | None:
             f"MiB at {size}x{size}. Use fewer pictures or a smaller size."
         )
     if count < len(names):
-        tell(
-            f"Left out {len(names) - count:,} of the pictures in {source.root}: they are in no class in use."
-        )
+        tell(f"Left out {len(names) - count:,} of the pictures in {source.root}: they are in no class in use.")
     train, test = (_decode(source, tree, classes, size, channels or 3) for tree in (train_tree, test_tree))
     if channels is None and _is_grey(train) and _is_grey(test):
         train, test = (Split(split.images[:, :1].copy(), split.labels) for split in (train, test))

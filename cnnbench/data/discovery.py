@@ -43,9 +43,7 @@ def discover(source: Source, wanted: Standard, *, accept_other: bool) -> Found |
         return None
 
     unread = [candidate for candidate in candidates if wanted not in candidate.possible]
-    kinds = {copy.dataset.name for copy in found} | {
-        c.likely.name if c.likely else "IDX files" for c in unread
-    }
+    kinds = {copy.dataset.name for copy in found} | {c.likely.name if c.likely else "IDX files" for c in unread}
     if not accept_other or len(kinds) > 1:
         raise BadInput(
             f"{source.root} holds {' and '.join(sorted(kinds))}, but not {wanted.name}. "

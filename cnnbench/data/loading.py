@@ -60,9 +60,7 @@ def _standard(name: str) -> Standard:
     for standard in DATASETS.values():
         if letters == standard.name.replace("-", ""):
             return standard
-    raise BadInput(
-        f"There is no data set '{name}'. Choose from {', '.join(DATASETS)}, or give your own with --data."
-    )
+    raise BadInput(f"There is no data set '{name}'. Choose from {', '.join(DATASETS)}, or give your own with --data.")
 
 
 def _from_cache(standard: Standard) -> Dataset:
@@ -72,8 +70,6 @@ def _from_cache(standard: Standard) -> Dataset:
         return load_cached(standard)
     except Failure as failure:
         if standard != MNIST:
-            raise Failure(
-                f"{failure} If you have a copy, give its folder or archive with --data."
-            ) from failure
+            raise Failure(f"{failure} If you have a copy, give its folder or archive with --data.") from failure
         tell(f"{failure} Using the bundled sample of 5,000 digits instead.")
         return load_sample()

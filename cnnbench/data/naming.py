@@ -26,9 +26,7 @@ def as_standard(standard: Standard, train: Split, test: Split) -> Dataset:
     else:
         suffix = "-altered"
         note = f"These {sizes_in_words(train, test)} differ in content from the published {standard.title}."
-    return Dataset(
-        standard.name + suffix, train, test, standard.classes, not suffix, note, fingerprint(train, test)
-    )
+    return Dataset(standard.name + suffix, train, test, standard.classes, not suffix, note, fingerprint(train, test))
 
 
 def as_unknown_idx(place: Path, train: Split, test: Split) -> Dataset:
@@ -83,6 +81,4 @@ def _is_whole(standard: Standard, train: Split, test: Split) -> bool:
     if standard.labelled_sum is None:  # CIFAR-100, whose classes are all of one size
         counts = (np.bincount(split.labels, minlength=len(standard.classes)) for split in (train, test))
         return all(count.min() == count.max() for count in counts)
-    return bool(
-        train_sums @ (train.labels + 1) + _pixel_sums(test) @ (test.labels + 1) == standard.labelled_sum
-    )
+    return bool(train_sums @ (train.labels + 1) + _pixel_sums(test) @ (test.labels + 1) == standard.labelled_sum)

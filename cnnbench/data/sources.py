@@ -98,9 +98,7 @@ def _open_zip(root: Path, content: bytes) -> Source:
 def _open_tar(root: Path, packed: bytes) -> Source:
     content = decompressed(packed)
     if content[257:262] != b"ustar":
-        raise BadInput(
-            f"{root} is not a tar or zip archive. If it is one file of a data set, give --data its folder."
-        )
+        raise BadInput(f"{root} is not a tar or zip archive. If it is one file of a data set, give --data its folder.")
     spans = {}
     with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
         for count, member in enumerate(archive):

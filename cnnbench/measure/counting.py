@@ -12,6 +12,10 @@ from torch.utils.flop_counter import flop_registry
 
 from cnnbench.measure.clocks import Call
 from cnnbench.measure.trace import does_work
+from cnnbench_layers.surgery import copy_of
+
+# What fvcore counts besides convolutions and matrix products.
+_NOT_PRODUCTS = ("batch_norm", "group_norm", "layer_norm", "instance_norm", "upsample", "adaptive_avg", "grid_sampler")
 
 
 class _Counter(TorchDispatchMode):
@@ -45,10 +49,23 @@ def executed_macs(call: Call) -> tuple[int, list[str]]:
     return counter.macs, sorted(counter.uncounted)
 
 
-def fvcore_macs(module: nn.Module, x: Tensor) -> int | None:
-    """One forward pass, or None where fvcore is not installed. It sees stock operators only."""
+def on_stock_operators(module: nn.Module) -> nn.Module:
+    """A copy whose library layers skip work with stock operators, which counters can see into."""
+    module = copy_of(module)
+    for layer in module.modules():
+        if type(layer).__module__.startswith("cnnbench_layers.") and hasattr(layer, "impl"):
+            layer.impl = "torch"  # type: ignore[assignment]
+    return module
+
+
+def fvcore_macs(module: nn.Module, x: Tensor, masked: bool = False) -> int | None:
+    """Convolutions and matrix products in one forward pass, or None if fvcore is absent or cannot trace it.
+
+    A formula given to fvcore for a kernel would prove nothing, so it counts the stock form unless `masked`.
+    """
     if importlib.util.find_spec("fvcore") is None:
         return None
+    module = module if masked else on_stock_operators(module)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # it relies on deprecated tracing
         from fvcore.nn import FlopCountAnalysis
@@ -68,4 +85,8 @@ def fvcore_macs(module: nn.Module, x: Tensor) -> int | None:
 
         analysis = FlopCountAnalysis(module, x).unsupported_ops_warnings(False).uncalled_modules_warnings(False)
         analysis.set_op_handle("aten::_convolution_mode", word_padded, "aten::einsum", contraction)
-        return int(analysis.total())
+        try:
+            counts = analysis.by_operator()
+        except Exception:  # tracing refuses many things that a user's model may do
+            return None
+        return int(sum(count for name, count in counts.items() if not name.startswith(_NOT_PRODUCTS)))

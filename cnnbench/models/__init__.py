@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 
 from cnnbench.errors import BadInput
 from cnnbench.filters import FILTERS
-from cnnbench.models import lenet, plain, xception
+from cnnbench.measure.counting import executed_macs, on_stock_operators
+from cnnbench.models import lenet, plain, sources, xception
 from cnnbench.models.blocks import Blocks, initialise
+from cnnbench.presets import PRESETS, USUAL_STACK, published_size
 from cnnbench.records import Network, Workload
+from cnnbench_layers import CombConv2d
 
 Shape = tuple[int, int, int]
 
@@ -28,12 +32,14 @@ def filters_for(model: str) -> list[str]:
     if model == "lenet":
         return list(lenet.VARIANTS)
     # Xception has no 2x2 pooling for a fused filter to take over.
-    return [name for name, entry in FILTERS.items() if not (entry.pools and "xception" in model)]
+    return [name for name, entry in FILTERS.items() if not (entry.pools and model in ("xception", "se-xception"))]
 
 
 def configure(network: Network) -> Network:
     """Refuse a filter that has no place in the model, and reset the options that do not apply to it."""
-    if network.filter not in filters_for(network.model):
+    if network.is_converted and (network.norm != "pre" or not network.interleave):
+        raise BadInput("--norm and --no-interleave shape the built-in models' comb blocks. Leave them out.")
+    if not network.plan and network.filter not in filters_for(network.model):
         choices = ", ".join(filters_for(network.model))
         raise BadInput(f"{network.filter} has no place in {network.model}. Choose from {choices}.")
     if network.filter != "comb":
@@ -45,6 +51,8 @@ def configure(network: Network) -> Network:
 
 def build(network: Network, shape: Shape, classes: int) -> nn.Module:
     """With fresh weights from torch's generator. `shape` is one input image's."""
+    if network.is_converted:
+        return _converted(network, shape, classes)
     if network.model == "lenet":
         if shape != lenet.INPUT_SHAPE:
             raise BadInput(
@@ -57,9 +65,40 @@ def build(network: Network, shape: Shape, classes: int) -> nn.Module:
     return model
 
 
+def _converted(network: Network, shape: Shape, classes: int) -> nn.Module:
+    if ":" in network.model:
+        model = sources.build(network.model, classes)
+    else:
+        model = build(dataclasses.replace(network, filter="standard", plan=(), weights=None), shape, classes)
+    if network.weights:
+        sources.load_weights(model, Path(network.weights), new_head=True)
+    if network.filter == "standard":
+        return model
+    model, changes = sources.converted(model, dict(network.plan) or network.filter)
+    if not any(change.replacement for change in changes):
+        raise BadInput(f"{network.filter} can replace no layer of {network.model}. `cnnbench model` says why.")
+    return model
+
+
+def original(source: str, classes: int | None, weights: Path | None, shape: Any) -> tuple[nn.Module, Any]:
+    """A model with standard convolutions, and the shape of an image for it: the given one, or else its usual one."""
+    if ":" in source:
+        model = sources.build(source, classes)
+        shape = shape or sources.usual_input(model)
+    else:
+        usual = published_size(PRESETS[source].dataset)
+        shape = shape or usual.shape
+        model = build(
+            Network(source, "standard", *(USUAL_STACK if source == "stack" else ())), shape, classes or usual.classes
+        )
+    if weights is not None:
+        sources.load_weights(model, weights)
+    return model, shape
+
+
 def skeleton(network: Network, shape: Shape, classes: int) -> nn.Module:
-    """The model's shapes, with no memory behind them."""
-    with torch.device("meta"):
+    """The model's shapes, with no memory behind them. Users' code may need real tensors, and gets them."""
+    with torch.device("cpu" if network.is_converted else "meta"):
         return build(network, shape, classes).eval()
 
 
@@ -88,7 +127,21 @@ def layer_macs(model: nn.Module, shape: Shape) -> list[tuple[nn.Module, int, int
 def count_macs(network: Network, shape: Shape, classes: int) -> int:
     """One image's forward pass: convolutions, linear layers and comb's sums."""
     model = skeleton(network, shape, classes)
+    if network.is_converted:
+        return _executed_with_sums(model, shape)
     return model.macs if isinstance(model, lenet.LeNet) else sum(macs for _, macs, _ in layer_macs(model, shape))
+
+
+def _executed_with_sums(model: nn.Module, shape: Shape) -> int:
+    model, sums = on_stock_operators(model), []
+
+    def record(comb: Any, inputs: Any, output: Tensor) -> None:
+        sums.append(comb.in_channels * output[:, 0].numel() if comb.in_channels > comb.groups else 0)
+
+    for module in model.modules():
+        if isinstance(module, CombConv2d):
+            module.register_forward_hook(record)
+    return executed_macs(lambda: model(torch.zeros(1, *shape)))[0] + sum(sums)
 
 
 def equal_cost_rival(network: Network, shape: Shape, classes: int) -> Network:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from cnnbench.analysis import Interval
+
 MISSING = "-"
 
 
@@ -63,6 +65,14 @@ def abbreviated(value: float | None) -> str:
 
 def scaled(value: float | None, factor: float) -> float | None:
     return None if value is None else value * factor
+
+
+def interval(speedup: Interval | None) -> str:
+    return MISSING if speedup is None else f"{speedup.low:.2f}-{speedup.high:.2f}"
+
+
+def speedup_columns(speedup: Interval | None) -> dict[str, float | None]:
+    return dict(zip(("speedup", "speedup_low", "speedup_high"), speedup or [None] * 3, strict=True))
 
 
 def dimensions(pair: Sequence[int]) -> str:

@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from cnnbench.analysis import Comparison, Performance, race_warnings
-from cnnbench.records import LayerResult, Machine, Measurement, Mode, Profile, Telemetry, Workload
+from cnnbench.printed import PRINTED
+from cnnbench.records import USERS_CLAIM, LayerResult, Machine, Measurement, Mode, Profile, Telemetry, Workload
 from cnnbench.report.document import (
     MISSING,
     Block,
@@ -17,8 +18,10 @@ from cnnbench.report.document import (
     dimensions,
     exact,
     fixed,
+    interval,
     scaled,
     significant,
+    speedup_columns,
 )
 from cnnbench.report.machine import device_line, provenance
 
@@ -158,7 +161,7 @@ def _ratios(rows: list[Row]) -> Table:
     for row in rows:
         claim, found = row.result.claim, row.comparison
         ratios = claim and claim.speedup, found.counted, found.roofline, found.measured.value
-        cells.append([*row.names, *map(fixed, ratios), f"{found.measured.low:.2f}-{found.measured.high:.2f}"])  # type: ignore[arg-type]
+        cells.append([*row.names, *map(fixed, ratios), interval(found.measured)])  # type: ignore[arg-type]
     baselines: dict[str, dict[str, None]] = {}
     for row in rows:
         baselines.setdefault(row.measurement.baseline.name, {})[row.result.filter] = None
@@ -177,12 +180,19 @@ def _problems(results: list[LayerResult], rows: list[Row]) -> Iterator[str]:
         for side in (row.measurement.baseline, row.measurement.candidate):
             if side.fvcore_macs is not None and side.fvcore_macs != side.executed_macs:
                 yield f"{side.name} executes {side.executed_macs:,} MACs, but fvcore counts {side.fvcore_macs:,}."
+        claim, baseline, own = row.result.claim, row.measurement.baseline, row.measurement.candidate
+        if claim and claim.source == USERS_CLAIM and own.executed_macs * claim.speedup > 1.02 * baseline.executed_macs:
+            yield (
+                f"{row.label} executes more than it claims: {own.executed_macs:,} MACs, where a speed-up of "
+                f"{claim.speedup:g} allows {baseline.executed_macs / claim.speedup:,.0f}."
+            )
 
 
 def _formulas(rows: list[Row]) -> Iterator[Notes]:
+    printed_filters = {network.filter for network in PRINTED} - {"standard"}
     passes: dict[tuple[str, str], dict[str, None]] = {}
     for row in rows:
-        if row.result.filter != "standard":
+        if row.result.claim or row.result.filter in printed_filters:
             claim = row.result.claim
             text = f" ({claim.source}): {claim.formula}" if claim else ": none applies."
             passes.setdefault((row.result.filter, text), {})[row.result.pass_name] = None
@@ -243,6 +253,8 @@ def _footnotes(rows: list[Row]) -> Iterator[Notes]:
     lines = [f"Timed but not counted in {name}: {', '.join(sorted(names))}." for name, names in uncounted.items()]
     if any(row.result.filter == "comb" for row in rows):
         lines.append("Comb's MACs include the uniform mapping's sums; executed and fvcore MACs are convolution only.")
+    for name in dict.fromkeys(row.result.filter for row in rows if row.measurement.error is None):
+        lines.append(f"{name} has no reference, so its results were not checked, and its MACs are those it executes.")
     if any(side.share_of_peak > 1 for side in sides):
         lines.append("A rate can pass the peak because MACs include taps on padding, which kernels may skip.")
     if lines:
@@ -281,7 +293,7 @@ def data_row(result: LayerResult) -> dict[str, Any]:
         "paper_speedup": result.claim and result.claim.speedup,
         "counted_speedup": found and found.counted,
         "roofline_speedup": found and found.roofline,
-        **dict(zip(("speedup", "speedup_low", "speedup_high"), found.measured if found else [None] * 3, strict=True)),
+        **speedup_columns(found.measured if found else None),
         "verdict": found and found.verdict,
     }
     for metric, (prefix, side) in itertools.product(METRICS.values(), (("", "candidate"), ("baseline_", "baseline"))):

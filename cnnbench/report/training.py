@@ -2,16 +2,28 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from cnnbench.analysis import Interval, is_busy, paired_speedup, race_warnings
+from cnnbench.analysis import is_busy, paired_speedup, race_warnings
 from cnnbench.outcomes import Outcome, error_difference, mean
 from cnnbench.presets import EXPERIMENTS
 from cnnbench.printed import FUSED_INFERENCE_SPEEDUP
 from cnnbench.records import Profile, Recipe, Run
 from cnnbench.report import curves
-from cnnbench.report.document import MISSING, Block, Document, Notes, Table, exact, fixed, scaled, significant
+from cnnbench.report.document import (
+    MISSING,
+    Block,
+    Document,
+    Notes,
+    Table,
+    exact,
+    fixed,
+    interval,
+    scaled,
+    significant,
+    speedup_columns,
+)
 from cnnbench.report.machine import device_line, provenance
 
 METHOD = (
@@ -88,17 +100,13 @@ def _errors(outcomes: Sequence[Outcome], seeds: int) -> Table:
     return _table("Error, % (accuracy is 100 minus this)", columns, outcomes)
 
 
-def _interval(speedup: Interval | None) -> str:
-    return MISSING if speedup is None else f"{speedup.low:.2f}-{speedup.high:.2f}"
-
-
 def _speed(outcomes: Sequence[Outcome]) -> Table:
     columns = {
         "epoch, s": [significant(o.epoch_s) for o in outcomes],
         "paper": [fixed(o.printed.speedup if o.printed else None, 1) for o in outcomes],
         "counted": [fixed(o.training.baseline_macs / o.training.macs) for o in outcomes],
         "measured": [fixed(o.speedup.value) if o.speedup else "baseline" for o in outcomes],
-        "95% interval": [_interval(o.speedup) for o in outcomes],
+        "95% interval": [interval(o.speedup) for o in outcomes],
     }
     return _table("Training speed-up over the standard network", columns, outcomes)
 
@@ -117,7 +125,7 @@ def _cost(outcomes: Sequence[Outcome]) -> Table:
 def _rivals(own: Outcome, outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
     """An ablation is compared with plain comb; a filter with the standard network and with one of equal cost."""
     network = own.training.network
-    plain = type(network)(network.model, network.filter, network.depth, network.width, network.multiplier)
+    plain = replace(network, interleave=True, norm="pre")
     for other in outcomes:
         theirs = other.training.network
         equal_cost = theirs.baseline == network.baseline and abs(other.training.macs / own.training.macs - 1) < 0.05
@@ -150,7 +158,7 @@ def _fusion(outcomes: Sequence[Outcome]) -> Iterator[str]:
             yield (
                 f"Fusing the trained {outcome.training.network.label} keeps {fusion.same_predictions:,} of "
                 f"{fusion.images:,} test predictions (logits differ by at most {fusion.largest_difference:.0e}) and "
-                f"makes inference {gain.value:.2f} times as fast ({_interval(gain)}, batch {fusion.batch}). "
+                f"makes inference {gain.value:.2f} times as fast ({interval(gain)}, batch {fusion.batch}). "
                 f"The paper says up to {FUSED_INFERENCE_SPEEDUP}."
             )
 
@@ -185,14 +193,14 @@ def _data_row(outcome: Outcome, run: Run, seeds: int) -> dict[str, Any]:
         "train_error": run.train_error,
         "test_error": run.history[-1].test_error if done else None,
         "epoch_s": statistics.median(times) if times else None,
-        **dict(zip(("speedup", "speedup_low", "speedup_high"), outcome.speedup or [None] * 3, strict=True)),
+        **speedup_columns(outcome.speedup),
         "counted_speedup": training.baseline_macs / training.macs,
         "paper_speedup": outcome.printed and outcome.printed.speedup,
         "paper_train_error": printed and printed.train_error,
         "paper_test_error": printed and printed.test_error,
         "peak_bytes": training.peak_bytes,
         "network": training.network.label,
-        **{name: value for name, value in asdict(training.network).items() if name not in ("model", "filter")},
+        **{name: value for name, value in asdict(training.network).items() if name not in ("model", "filter", "plan")},
         "impl": training.impl,
         "device": training.settings.device,
         "differs_from_paper": ", ".join(outcome.departures(seeds)),

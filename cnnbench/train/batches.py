@@ -1,6 +1,6 @@
 """Images held on the device as bytes, and normalised and augmented a batch at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,7 +48,9 @@ def scaling_for(model: str, train: Split) -> Scaling:
 class Images:
     """One split. Batches are N x C x H x W floats in channels-last layout."""
 
-    def __init__(self, split: Split, scaling: Scaling, device: torch.device) -> None:
+    def __init__(self, split: Split, scaling: Scaling, device: torch.device, shape: Sequence[int] = ()) -> None:
+        """Batches are scaled to `shape`, if it is given, and grey is repeated to fill its channels."""
+        self._shape = tuple(shape)
         pixels = torch.tensor(split.images)
         rows, cols = (max(0, SIDE - size) for size in pixels.shape[2:])
         pixels = F.pad(pixels, (cols // 2, cols - cols // 2, rows // 2, rows - rows // 2))
@@ -64,7 +66,11 @@ class Images:
         return len(self.labels)
 
     def _normalised(self, pixels: Tensor) -> Tensor:
-        return pixels.float().mul_(self._scale).add_(self._shift).permute(0, 3, 1, 2)
+        images = pixels.float().mul_(self._scale).add_(self._shift).permute(0, 3, 1, 2)
+        if self._shape in ((), images.shape[1:]):
+            return images
+        images = F.interpolate(images, self._shape[1:], mode="bilinear").expand(-1, *self._shape)
+        return images.contiguous(memory_format=torch.channels_last)
 
     def in_order(self, batch: int = EVALUATION_BATCH) -> Iterator[Batch]:
         for pixels, labels in zip(self.pixels.split(batch), self.labels.split(batch), strict=True):

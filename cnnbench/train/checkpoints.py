@@ -32,6 +32,11 @@ class Checkpoint:
 
     def model(self) -> nn.Module:
         """On the CPU, in evaluation mode."""
+        if self.network.is_converted:  # building it would run whatever file the checkpoint names
+            raise BadInput(
+                f"This checkpoint is of {self.network.model}, converted. Build that model yourself, and load the "
+                "checkpoint's 'model' entry into it."
+            )
         model = models.build(self.network, self.data.shape, self.data.classes)
         model.load_state_dict(self.state["model"])
         return model.eval()

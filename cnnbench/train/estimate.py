@@ -14,19 +14,11 @@ from cnnbench.measure.load import LoadMeter
 from cnnbench.records import Data, Network
 from cnnbench.report.plan import Estimate
 from cnnbench.train import checkpoints
-from cnnbench.train.batches import EVALUATION_BATCH, SIDE
+from cnnbench.train.batches import EVALUATION_BATCH
 from cnnbench.train.folder import checkpoint_path
 from cnnbench.train.job import Feed, Job
 from cnnbench.train.learner import Learner, new_model
 from cnnbench.train.speed import stepper
-
-# Training images, test images, classes and channels.
-PUBLISHED = {"mnist": (60_000, 10_000, 10, 1), "cifar10": (50_000, 10_000, 10, 3), "cifar100": (50_000, 10_000, 100, 3)}
-
-
-def published_size(name: str) -> Data:
-    train, test, classes, channels = PUBLISHED[name]
-    return Data(name, train, test, classes, (channels, SIDE, SIDE), True, None, "")
 
 
 def noise(data: Data) -> Dataset:

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from cnnbench import models
+from cnnbench import models, usercode
 from cnnbench.data import Dataset
 from cnnbench.errors import BadInput
 from cnnbench.measure.memory import available_bytes
+from cnnbench.models.sources import tensors_in
 from cnnbench.records import Data, Network, Recipe, Settings
 from cnnbench.train.batches import Images, describe, scaling_for
 
@@ -27,6 +28,10 @@ class Job:
         return {
             "networks": ", ".join(network.label for network in self.networks),
             "seeds": ", ".join(map(str, self.seeds)),
+            "model": self.networks[0].model,
+            "weights": self.networks[0].weights,
+            "plan": ", ".join("=".join(step) for network in self.networks for step in network.plan),
+            "input": "x".join(map(str, self.data.shape)),
             **dataclasses.asdict(self.recipe),
             "data": f"{self.data.name} ({self.data.fingerprint[:12]})",
             "device": self.settings.device.partition(":")[0],
@@ -50,8 +55,17 @@ class Job:
         model, elements = models.skeleton(network, self.data.shape, self.data.classes), []
         for block in model.modules():
             if next(block.parameters(recurse=False), None) is not None or hasattr(block, "replaces"):
-                block.register_forward_hook(lambda module, inputs, output: elements.append(output.numel()))
-        model(torch.empty(1, *self.data.shape, device="meta"))
+                block.register_forward_hook(
+                    lambda _, __, output: elements.extend(t.numel() for t in tensors_in(output))
+                )
+        shape = "x".join(map(str, self.data.shape))
+        with usercode.explained(f"Running {network.model} on images of {shape}", "If the shape is wrong, set --input."):
+            logits = next(tensors_in(model(torch.zeros(1, *self.data.shape, device=next(model.parameters()).device))))
+        if logits.dim() != 2 or logits.shape[1] < self.data.classes:
+            raise BadInput(
+                f"{network.model} returns shape {tuple(logits.shape)} for one image, and the data has "
+                f"{self.data.classes} classes. Give its factory a num_classes argument."
+            )
         weights = sum(parameter.numel() for parameter in model.parameters())
         return 4 * (5 * weights + min(self.recipe.batch, self.data.train) * sum(elements))
 
@@ -59,7 +73,10 @@ class Job:
 class Feed:
     """A data set on the device."""
 
-    def __init__(self, dataset: Dataset, model: str, device: torch.device) -> None:
-        self.data, self.class_names = describe(dataset), dataset.classes
+    def __init__(self, dataset: Dataset, model: str, device: torch.device, data: Data | None = None) -> None:
+        """`data` may ask for another shape than the data set's own."""
+        self.data, self.class_names = data or describe(dataset), dataset.classes
         self.scaling = scaling_for(model, dataset.train)
-        self.train, self.test = (Images(split, self.scaling, device) for split in (dataset.train, dataset.test))
+        self.train, self.test = (
+            Images(split, self.scaling, device, self.data.shape) for split in (dataset.train, dataset.test)
+        )

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from cnnbench import models
 from cnnbench.measure.clocks import GraphReplay
+from cnnbench.models.sources import tensors_in
 from cnnbench.records import Data, Network, Recipe
 from cnnbench.train.batches import Batch
 
@@ -31,7 +32,23 @@ def new_model(network: Network, data: Data, seed: int, device: torch.device) -> 
     torch.manual_seed(seed)
     model = models.build(network, data.shape, data.classes).to(device)
     # LeNet's layers choose their own layout.
-    return model if network.model == "lenet" else model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if network.model == "lenet":
+        return model
+    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if network.is_converted and not _takes_channels_last(model, data, device):
+        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        model.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
+    return model
+
+
+@torch.no_grad()
+def _takes_channels_last(model: nn.Module, data: Data, device: torch.device) -> bool:
+    """A model that calls `view` on a feature map does not."""
+    try:
+        model.eval()(torch.zeros(2, *data.shape, device=device).contiguous(memory_format=torch.channels_last))
+    except RuntimeError:
+        return False
+    return True
 
 
 class Learner:
@@ -64,9 +81,13 @@ class Learner:
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.recipe.amp, cache_enabled=False)
 
+    def _logits(self, images: Tensor) -> Tensor:
+        """The first output; auxiliary heads are not trained."""
+        return next(tensors_in(self.model(images)))
+
     def _eager_step(self, images: Tensor, labels: Tensor) -> Tensor:
         with self._autocast():
-            loss = F.cross_entropy(self.model(images), labels, label_smoothing=self.recipe.label_smoothing)
+            loss = F.cross_entropy(self._logits(images), labels, label_smoothing=self.recipe.label_smoothing)
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -108,7 +129,7 @@ class Learner:
         wrong, seen = torch.zeros((), dtype=torch.int64, device=self.device), 0
         for images, labels in batches:
             with self._autocast():
-                score, predicted = self.model(images).max(1)
+                score, predicted = self._logits(images).max(1)
             wrong += ((predicted != labels) | score.isnan()).sum()
             seen += len(labels)
         self.model.train()

@@ -59,6 +59,7 @@ def _epoch(learner: Learner, feed: Feed, seed: int, index: int, report: Report) 
             raise Diverged(f"the loss became NaN or infinite in epoch {index + 1}; try a lower --lr or a --warmup")
         return loss
 
+    torch.manual_seed(seed * 1_000_003 + index)  # so that dropout, too, repeats after a resume
     synchronize(learner.device)
     load, reporting = LoadMeter(), 0.0
     start = checked = time.perf_counter()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cnnbench_layers.fused import FusedConvPool2d
+from cnnbench_layers.geometry import resolve_axes
 from cnnbench_layers.separable import FusedSeparableConv2d, SpatialSeparableConv2d
 from cnnbench_layers.subsampling import Subsampling2d
 
@@ -15,12 +16,18 @@ ROWS, COLS = -2, -1
 Layer = TypeVar("Layer", bound=nn.Module)
 
 
-def absorb_mean(weight: Tensor, *axes: int) -> Tensor:
-    """The kernel, one tap longer along each axis, that also averages two neighbouring outputs along it."""
+def absorb_mean(weight: Tensor, *axes: int, stride: int = 1, dilation: int = 1) -> Tensor:
+    """The undilated kernel, longer along each axis, that also averages two neighbouring outputs along it."""
     for axis in axes:
         taps = weight.movedim(axis, -1)
-        weight = ((F.pad(taps, (0, 1)) + F.pad(taps, (1, 0))) / 2).movedim(-1, axis)
+        taps = F.pad(taps.unsqueeze(-1), (0, dilation - 1)).flatten(-2)[..., : dilation * (taps.shape[-1] - 1) + 1]
+        weight = ((F.pad(taps, (0, stride)) + F.pad(taps, (stride, 0))) / 2).movedim(-1, axis)
     return weight
+
+
+def fused_kernel_size(conv: nn.Conv2d) -> tuple[int, int]:
+    rows, cols = resolve_axes(conv.kernel_size, conv.stride, 0, conv.dilation)
+    return rows.span + rows.stride, cols.span + cols.stride
 
 
 def absorb_scale(
@@ -31,18 +38,29 @@ def absorb_scale(
     return scaled, pool.bias if bias is None else pool.weight * bias + pool.bias
 
 
-def fuse_subsampling(conv: nn.Conv2d, pool: Subsampling2d) -> FusedConvPool2d:
-    """standard + S to cs."""
-    _check_pair(conv.out_channels, conv.stride + conv.dilation, pool)
-    if conv.padding_mode != "zeros":
-        raise ValueError(f"only zero padding can be fused, not padding_mode={conv.padding_mode!r}")
-    weight, bias = absorb_scale(absorb_mean(conv.weight, ROWS, COLS), conv.bias, pool)
-    return _rebuild(FusedConvPool2d, conv, {"weight": weight, "bias": bias})
+def fuse_subsampling(conv: nn.Conv2d, pool: Subsampling2d) -> FusedConvPool2d | nn.Conv2d:
+    """standard + S to cs. With a stride, a dilation or other padding than zeros, the result is an `nn.Conv2d`."""
+    _check_maps(conv.out_channels, pool)
+    weight: Tensor = conv.weight
+    for axis in (ROWS, COLS):
+        weight = absorb_mean(weight, axis, stride=conv.stride[axis], dilation=conv.dilation[axis])
+    state = dict(zip(("weight", "bias"), absorb_scale(weight, conv.bias, pool), strict=True))
+    if conv.stride + conv.dilation == (1, 1, 1, 1) and conv.padding_mode == "zeros":
+        return _rebuild(FusedConvPool2d, conv, state)
+    rows, cols = resolve_axes(conv.kernel_size, conv.stride, conv.padding, conv.dilation)
+    if (rows.before, cols.before) != (rows.after, cols.after):
+        raise ValueError("uneven padding can be fused only with zeros and without dilation")
+    geometry = {"stride": (2 * rows.stride, 2 * cols.stride), "padding": (rows.before, cols.before)}
+    return _rebuild(
+        nn.Conv2d, conv, state, kernel_size=fused_kernel_size(conv), padding_mode=conv.padding_mode, **geometry
+    )
 
 
 def fuse_separable_subsampling(conv: SpatialSeparableConv2d, pool: Subsampling2d) -> FusedSeparableConv2d:
     """sep + S to cs-sep."""
-    _check_pair(conv.out_channels, tuple(n for axis in conv.axes for n in (axis.stride, axis.dilation)), pool)
+    _check_maps(conv.out_channels, pool)
+    if any(axis.stride != 1 or axis.dilation != 1 for axis in conv.axes):
+        raise ValueError("a separable filter can be fused only with stride 1 and dilation 1")
     first_axis, second_axis = (COLS, ROWS) if conv.order == "hv" else (ROWS, COLS)
     weight, bias = absorb_scale(absorb_mean(conv.second_weight, second_axis), conv.second_bias, pool)
     state = {
@@ -79,9 +97,7 @@ def _outer_product(conv: SpatialSeparableConv2d) -> dict[str, Tensor]:
     return state
 
 
-def _check_pair(maps: int, strides_and_dilations: tuple[int, ...], pool: Subsampling2d) -> None:
-    if set(strides_and_dilations) != {1}:
-        raise ValueError("only a convolution with stride 1 and dilation 1 can be fused with subsampling")
+def _check_maps(maps: int, pool: Subsampling2d) -> None:
     if maps != pool.channels:
         raise ValueError(f"the convolution has {maps} maps, but the subsampling has {pool.channels}")
 
@@ -93,8 +109,8 @@ def _rebuild(
     **options: Any,
 ) -> Layer:
     """Built on the meta device, so that a conversion draws no random numbers."""
-    shape = old.in_channels, old.out_channels, old.kernel_size
-    layer = kind(*shape, padding=old.padding, groups=old.groups, device="meta", **options)
+    kept = {"kernel_size": old.kernel_size, "padding": old.padding, "groups": old.groups}
+    layer = kind(old.in_channels, old.out_channels, device="meta", **kept | options)
     copies = {name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in state.items()}
     layer.load_state_dict(copies, assign=True)
     return layer.train(old.training)

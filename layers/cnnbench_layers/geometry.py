@@ -36,6 +36,9 @@ class Axis(NamedTuple):
         return (self.padded(size) - self.span) // self.stride + 1
 
 
+POINTWISE = Axis(1, 1, 0, 0, 1)
+
+
 class CombSpec(NamedTuple):
     """All that defines a comb convolution besides its tensors."""
 
@@ -104,10 +107,9 @@ def fused_axes(kernel_size: IntOrPair, padding: Padding) -> tuple[Axis, Axis]:
 
 def separable_passes(rows: Axis, cols: Axis, order: str) -> tuple[tuple[Axis, Axis], tuple[Axis, Axis]]:
     """The axes of the two 1-D passes. The first pads both axes, so its bias reaches the padding too."""
-    pointwise = Axis(1, 1, 0, 0, 1)
     if order == "hv":
-        return (Axis(1, 1, rows.before, rows.after, 1), cols), (rows._replace(before=0, after=0), pointwise)
-    return (rows, Axis(1, 1, cols.before, cols.after, 1)), (pointwise, cols._replace(before=0, after=0))
+        return (Axis(1, 1, rows.before, rows.after, 1), cols), (rows._replace(before=0, after=0), POINTWISE)
+    return (rows, Axis(1, 1, cols.before, cols.after, 1)), (POINTWISE, cols._replace(before=0, after=0))
 
 
 def check_channels(in_channels: int, out_channels: int, groups: int) -> None:

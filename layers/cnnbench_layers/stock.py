@@ -47,7 +47,9 @@ def reference_geometry(rows: Axis, cols: Axis) -> tuple[tuple[int, int], tuple[i
 def autocast_operands(x: Tensor, *parameters: Any) -> tuple[Any, ...]:
     """Cast as autocast does for a convolution, since it passes custom operators by."""
     device = x.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    # torch 2.11 cannot compile the general query.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    if not (available and torch.is_autocast_enabled(device)):
         return x, *parameters
     dtype = torch.get_autocast_dtype(device)
     return tuple(

@@ -46,9 +46,7 @@ def test_complete_means_the_published_content_in_any_order():
         DATASETS["mnist"],
         sizes=(20, 10),
         train_pixel_sum=int(train.images.sum()),
-        labelled_sum=sum(
-            int(s.images[i].sum()) * (s.labels[i] + 1) for s in DIGITS for i in range(len(s.labels))
-        ),
+        labelled_sum=sum(int(s.images[i].sum()) * (s.labels[i] + 1) for s in DIGITS for i in range(len(s.labels))),
     )
     whole = as_standard(standard, train, test)
     reordered = as_standard(standard, Split(train.images[::-1], train.labels[::-1]), test)
