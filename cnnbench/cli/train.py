@@ -107,7 +107,7 @@ def command(
     if model == "stack":
         depth, width = depth or USUAL_STACK[0], width or USUAL_STACK[1]
     usual = Network(
-        model, "standard", depth, width, width_multiplier, interleave, norm.value, (), weights and str(weights)
+        model, "standard", depth, width, width_multiplier, interleave, norm.value, (), str(weights) if weights else None
     )
     networks = [dataclasses.replace(usual, filter=name) for name in names]
     if plan is not None:

@@ -14,14 +14,14 @@ from torch.autograd.profiler import profile, record_function
 from cnnbench.measure.clocks import Call, synchronize
 from cnnbench.records import KernelTime
 
-_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"}
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "as_strided_"}
 
 
 def does_work(operator: str) -> bool:
     """False for views and allocations. `operator` is a name such as aten::slice."""
     namespace, _, name = operator.partition("::")
     if namespace != "aten":
-        return True
+        return namespace != "profiler"
     packet = getattr(torch.ops.aten, name, None)
     is_view = packet is not None and any(getattr(packet, kind).is_view for kind in packet.overloads())
     return not is_view and name not in _ALLOCATIONS

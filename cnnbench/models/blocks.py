@@ -47,9 +47,12 @@ def _labelled(module: nn.Module, entry: Filter, conv: Conv) -> nn.Module:
 
 
 def initialise(model: nn.Module) -> None:
-    """He's initialisation, with zero biases. Its factor of two makes up for a ReLU, so it is used once a module."""
+    """He's initialisation for convolutions. Its factor of two makes up for a ReLU, so it is used once a module.
+
+    Linear layers keep torch's smaller default: with He's, and no BatchNorm, VGG's head diverges at a rate of 0.1.
+    """
     for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm2d | nn.Linear):
             continue
         gain = 2
         for parameter in module.parameters(recurse=False):

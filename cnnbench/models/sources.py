@@ -30,7 +30,7 @@ def _library(name: str, needed_for: str) -> Any:
 def build(source: str, classes: int | None) -> nn.Module:
     """With random weights; nothing is downloaded."""
     hub, _, name = source.partition(":")
-    options = {} if classes is None else {"num_classes": classes}
+    options: dict[str, Any] = {} if classes is None else {"num_classes": classes}
     if hub not in HUBS:
         factory = usercode.load_factory(source)
         return usercode.build_module(source, **usercode.accepted(factory, options))

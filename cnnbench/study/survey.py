@@ -25,6 +25,11 @@ WORTHWHILE = 1.1  # the least speed-up of a layer, at its interval's low end, th
 PLAN = "plan"
 
 
+def pays(layer: ModelLayer, found: Comparison) -> bool:
+    """A gain with no saving in MACs is the kernel's, and is no reason to give up accuracy."""
+    return layer.macs < layer.baseline_macs and found.measured.low >= WORTHWHILE
+
+
 class Survey:
     """Use it with the settings applied."""
 
@@ -98,8 +103,11 @@ class Survey:
         for layer in layers:
             result = None if layer.result is None else self.results[layer.result]
             found = result and result.measurement and Comparison(result.measurement, result.mode)
-            pays = found and found.measured.low >= WORTHWHILE
-            gain = layer.calls * (found.baseline.seconds - found.candidate.seconds) if found and pays else -torch.inf
+            gain = (
+                layer.calls * max(1e-9, found.baseline.seconds - found.candidate.seconds)
+                if found and pays(layer, found)
+                else -torch.inf
+            )
             saved[layer.name, layer.filter] += gain
         best = {name: filter for (name, filter), gain in sorted(saved.items(), key=lambda item: item[1]) if gain > 0}
         plan = {name: best[name] for name, _ in saved if name in best}

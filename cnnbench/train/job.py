@@ -52,7 +52,8 @@ class Job:
 
     def _needed_bytes(self, network: Network) -> int:
         """Weights with their gradients, momentum and a spare copy, and each layer's output."""
-        model, elements = models.skeleton(network, self.data.shape, self.data.classes), []
+        model = models.skeleton(network, self.data.shape, self.data.classes)
+        elements: list[int] = []
         for block in model.modules():
             if next(block.parameters(recurse=False), None) is not None or hasattr(block, "replaces"):
                 block.register_forward_hook(

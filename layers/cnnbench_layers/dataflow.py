@@ -58,11 +58,11 @@ class DataFlow:
                for p in inspect.signature(model.forward).parameters.values()):  # fmt: skip
             self.obstacle = "the model's forward has optional arguments, which may change its data flow"
             return
-        self._probe = copy_of(model)  # tracing runs the user's code, which may store things on the model
+        probe = copy_of(model)  # tracing runs the user's code, which may store things on the model
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                self.graphs = [_Tracer().trace(self._probe.train(mode)) for mode in (True, False)]
+                self.graphs = [_Tracer().trace(probe.train(mode)) for mode in (True, False)]
         except Exception as error:  # the user's code can raise anything on a symbolic input
             self.obstacle = f"the model's data flow cannot be traced ({' '.join(str(error).split())[:120]})"
 
@@ -129,7 +129,8 @@ class DataFlow:
 
     def removable(self, chains: list[Chain], whole: bool) -> list[Chain]:
         """Of these, the chains whose pooling (with `whole`, all of whose steps) `remove` can take out."""
-        # A rewritten forward is fixed to one mode, and calls no container's hooks.
+        # A rewritten forward is fixed to one mode, and calls no container's hooks. Tensors that the forward makes
+        # would be frozen into it; tracing names them anew each time, so they too make the graphs differ.
         if not chains or (str(self.graphs[0]) == str(self.graphs[1]) and not any(map(has_hooks, self.model.modules()))):
             return chains
         while stuck := self._needing_rewrite(chains, whole):
@@ -147,16 +148,13 @@ class DataFlow:
         for node in sorted(self._doomed(chains, graph, whole), reverse=True):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
-        for node in graph.nodes:  # tensors that the forward made, which tracing stored on the probe
-            if node.op == "get_attr" and "." not in node.target and not hasattr(self.model, node.target):
-                self.model.register_buffer(node.target, getattr(self._probe, node.target), persistent=False)
         rewritten = fx.GraphModule(self.model, graph, type(self.model).__name__)
         for name, module in rewritten.named_modules():
             module.training = self.model.get_submodule(name).training
         return rewritten
 
 
-NOT_REMOVABLE = "its pooling cannot be taken out of a forward that depends on the training mode or has hooks"
+NOT_REMOVABLE = "removing its pooling needs a new forward, and this one varies by mode, makes tensors or has hooks"
 
 
 def _pooling_kind(node: fx.Node, module: nn.Module | None) -> str | None:
@@ -168,7 +166,7 @@ def _pooling_kind(node: fx.Node, module: nn.Module | None) -> str | None:
         return None
     given = dict(zip(_POOL_ARGUMENTS[kind], node.args, strict=False)) | node.kwargs if module is None else vars(module)
     kernel = given["kernel_size"]
-    sizes = kernel, given.get("stride") or kernel, given.get("padding", 0), given.get("dilation", 1)
+    sizes: Any = kernel, given.get("stride") or kernel, given.get("padding", 0), given.get("dilation", 1)
     if any(given.get(name) for name in ("ceil_mode", "return_indices", "divisor_override")):
         return None
     return kind if [pair(size, "pooling", 0) for size in sizes] == [(2, 2), (2, 2), (0, 0), (1, 1)] else None

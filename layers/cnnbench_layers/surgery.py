@@ -38,7 +38,7 @@ def swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Mo
     """Replace modules under every name that they have, so that a shared one stays shared."""
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
-            if child in replacements:
+            if child is not None and child in replacements:
                 parent._modules[name] = replacements[child]
     return replacements.get(model, model)
 
@@ -51,7 +51,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def owners(model: nn.Module) -> dict[Tensor, list[nn.Module]]:
     """The modules that hold each parameter. More than one means that it is tied."""
-    found = defaultdict(list)
+    found: dict[Tensor, list[nn.Module]] = defaultdict(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             found[parameter].append(module)

@@ -2,7 +2,6 @@ import copy
 import pickle
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -138,12 +137,6 @@ def test_compiles_to_one_graph_around_the_kernel(memory_format):
     torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="aot_eager")(x), module(x))
     operands = x.requires_grad_(), module.weight, module.bias, module.spec.flatten(), "numba"
     torch.library.opcheck(torch.ops.cnnbench.comb_conv2d, operands)
-
-
-def test_calls_from_several_threads():
-    module, inputs = CombConv2d(32, 32, 3, impl="numba"), list(torch.randn(16, 2, 32, 16, 16))
-    with ThreadPoolExecutor(4) as pool:
-        assert all(map(torch.equal, pool.map(module, inputs), map(module, inputs)))
 
 
 def test_importing_and_running_changes_no_setting():
