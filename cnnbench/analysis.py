@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cnnbench.records import Measurement, Mode, Peaks, Race, Side
+from cnnbench.records import LayerResult, Measurement, Peaks, Race, Side
 
 TRIM = 0.2
 # Separate runs differ by about this much, so a smaller difference is never called one.
@@ -104,18 +104,24 @@ class Performance:
     def launches(self) -> float | None:
         return sum(kernel.launches for kernel in self.side.kernels) if self.side.kernels else None
 
-    def overhead_s(self, mode: Mode) -> float:
-        """Time that goes into starting kernels. A CPU operator's own time includes its dispatch."""
-        between = 0.0 if self.kernel_s is None else self.seconds - self.kernel_s
-        dispatch = (self.launches or 1) * self.peaks.call_s if mode.launch == "eager" else 0.0
-        return min(self.seconds, max(between, dispatch))
+    def overhead_s(self, result: LayerResult) -> float:
+        """Time that goes into starting kernels."""
+        between = 0.0 if self.kernel_s is None else max(0.0, self.seconds - self.kernel_s)
+        if result.settings.device == "cpu":  # an operator's own time includes its dispatch
+            return min(self.seconds, max(between, (self.launches or 1) * self.peaks.call_s))
+        # Kernels are profiled with a warm L2, so after a flush the difference is not overhead.
+        return between if result.mode.l2 == "warm" else 0.0
+
+
+def compared(result: LayerResult | None) -> "Comparison | None":
+    return Comparison(result, result.measurement) if result and result.measurement else None
 
 
 class Comparison:
     """A filter against its baseline."""
 
-    def __init__(self, measurement: Measurement, mode: Mode) -> None:
-        race, self.mode = measurement.race, mode
+    def __init__(self, result: LayerResult, measurement: Measurement) -> None:
+        race, self.result = measurement.race, result
         self.baseline = Performance(measurement.baseline, median_time(race.baseline), measurement.peaks)
         self.candidate = Performance(measurement.candidate, median_time(race.candidate), measurement.peaks)
         self.measured = paired_speedup(race.baseline, race.candidate)
@@ -141,11 +147,11 @@ class Comparison:
         # Split the time above the counted ideal into three parts, and name the largest.
         ideal = base.seconds / counted
         memory = min(own.seconds, base.seconds / self.roofline) - ideal
-        overhead = own.overhead_s(self.mode) - base.overhead_s(self.mode) / counted
+        overhead = own.overhead_s(self.result) - base.overhead_s(self.result) / counted
         efficiency = own.seconds - ideal - memory - max(overhead, 0)
         gap = f"It reaches {reached:.0%} of the counted ratio, mainly because of"
-        if overhead > max(memory, efficiency) and own.overhead_s(self.mode) > 0.2 * own.seconds:
-            share = own.overhead_s(self.mode) / own.seconds
+        if overhead > max(memory, efficiency) and own.overhead_s(self.result) > 0.2 * own.seconds:
+            share = own.overhead_s(self.result) / own.seconds
             return f"{gap} launch overhead, about {share:.0%} of its time."
         if memory > max(efficiency, 0):
             return f"{gap} memory traffic, which limits the ratio to about {self.roofline:.2f}."

@@ -1,9 +1,10 @@
 """A case in, a record out: verify, choose layouts, race, then trace, count and weigh in separate passes."""
 
+import dataclasses
 import functools
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import nn
@@ -11,30 +12,60 @@ from torch import nn
 from cnnbench.analysis import median_time
 from cnnbench.cases import Case
 from cnnbench.costs import Cost
+from cnnbench.errors import summary
 from cnnbench.measure import counting, memory, timing, trace
 from cnnbench.measure.clocks import Call, clock_for, synchronize
 from cnnbench.measure.environment import card_of, configured
 from cnnbench.measure.peaks import device_peaks
-from cnnbench.operands import LAYOUTS, random_call
+from cnnbench.operands import LAYOUTS, LayerCall, random_call
 from cnnbench.records import LayerResult, Measurement, Side
 from cnnbench.verify import WrongResult, error_against
 
 PROFILED_S = 0.05  # of calls, for kernel times
 
 
-def run_case(case: Case, chrome_trace: trace.ChromeTrace | None = None) -> LayerResult:
+def run_cases(
+    cases: Sequence[Case],
+    show: Callable[[str], None] = lambda text: None,
+    chrome_trace: trace.ChromeTrace | None = None,
+) -> list[LayerResult]:
+    """Every race comes before any profiling, because on CUDA a profiler that has run slows later launches."""
+    results = []
+    for index, case in enumerate(cases, start=1):
+        show(f"Measuring {case.label} on {case.settings.device}, {index} of {len(cases)}")
+        results.append(run_case(case))
+    show("Profiling")
+    return [
+        _attempt(case, functools.partial(_with_kernels, case, result.measurement, chrome_trace))
+        if result.measurement
+        else result
+        for case, result in zip(cases, results, strict=True)
+    ]
+
+
+def run_case(case: Case) -> LayerResult:
+    """All but the kernel times."""
+    if reason := case.obstacle():
+        return case.result("skipped", reason)
+    return _attempt(case, functools.partial(_measure, case))
+
+
+def _attempt(case: Case, measure: Callable[[torch.device], Measurement]) -> LayerResult:
+    """A fault in one case must not cost the others' results."""
     try:
-        if reason := case.obstacle():
-            return case.result("skipped", reason)
-        with configured(case.settings) as device:
-            measurement = _measure(case, device, chrome_trace)
+        with configured(case.settings, graphs=case.mode.launch == "graph") as device:
+            return case.result("ok", None, measure(device))
     except WrongResult as error:
         return case.result("failed", f"not timed, because {error}")
-    except (RuntimeError, MemoryError) as error:
-        if not memory.is_out_of_memory(error):
-            raise
-        return case.result("skipped", f"{case.settings.device} ran out of memory; lower --batch or --size")
-    return case.result("ok", None, measurement)
+    except Exception as error:
+        if memory.is_out_of_memory(error):
+            return case.result("skipped", f"{case.settings.device} ran out of memory; lower --batch or --size")
+        return case.result("failed", summary(error))
+
+
+def _new_call(case: Case, module: nn.Module) -> LayerCall:
+    device = torch.device(case.settings.device)
+    return random_call(module, case.workload, case.output_size, case.pass_name, device, case.settings.dtype)
 
 
 class Entrant:
@@ -42,7 +73,7 @@ class Entrant:
 
     def __init__(self, case: Case, name: str, cost: Cost, module: nn.Module, layouts: Iterable[str] = LAYOUTS) -> None:
         self.name, self.cost, device = name, cost, torch.device(case.settings.device)
-        call = random_call(module, case.workload, case.output_size, case.pass_name, device, case.settings.dtype)
+        call = _new_call(case, module)
         self.calls = {layout: call.copy(layout) for layout in layouts}
         start = time.perf_counter()
         for each in self.calls.values():
@@ -70,7 +101,7 @@ def _fresh_pair(baseline: Entrant, candidate: Entrant) -> tuple[Call, Call]:
     return first, candidate.call.copy(candidate.layout, first if candidate.layout == baseline.layout else None)
 
 
-def _measure(case: Case, device: torch.device, chrome_trace: trace.ChromeTrace | None) -> Measurement:
+def _measure(case: Case, device: torch.device) -> Measurement:
     work, settings, stock = case.workload, case.settings, case.filter.baseline
     peaks, clock, card = device_peaks(settings), clock_for(device, case.mode), card_of(device)
     candidate, error = verified_candidate(case)
@@ -84,21 +115,33 @@ def _measure(case: Case, device: torch.device, chrome_trace: trace.ChromeTrace |
         _examine(case, entrant, median_time(times), device)
         for entrant, times in ((baseline, race.baseline), (candidate, race.candidate))
     ]
-    if chrome_trace is not None:
-        calls = {f"{case.label}: baseline": baseline.call, case.label: candidate.call}
-        chrome_trace.record({label: clock.prepare(call) for label, call in calls.items()}, device)
     return Measurement(sides[0], sides[1], race, peaks, error, telemetry)
+
+
+def _with_kernels(
+    case: Case, found: Measurement, chrome_trace: trace.ChromeTrace | None, device: torch.device
+) -> Measurement:
+    conv, sides, calls = case.workload.conv, {}, {}
+    modules = {"baseline": case.filter.baseline.build(conv), "candidate": case.filter.build(conv, case.impl)}
+    for name, module in modules.items():
+        side, seconds = getattr(found, name), median_time(getattr(found.race, name))
+        call = calls[name] = _new_call(case, module).copy(side.layout)
+        call()
+        kernels = trace.kernel_times(call, device, min(20, math.ceil(PROFILED_S / seconds)))
+        sides[name] = dataclasses.replace(side, kernels=kernels)
+    if chrome_trace is not None:
+        labels, clock = {"baseline": f"{case.label}: baseline", "candidate": case.label}, clock_for(device, case.mode)
+        chrome_trace.record({labels[name]: clock.prepare(call) for name, call in calls.items()}, device)
+    return dataclasses.replace(found, **sides)
 
 
 def _examine(case: Case, entrant: Entrant, seconds: float, device: torch.device) -> Side:
     work, call = case.workload, entrant.call
     impl, params = call.implementation(), sum(parameter.numel() for parameter in call.module.parameters())
     executed, uncounted = counting.executed_macs(call)
-    repeats = min(20, math.ceil(PROFILED_S / seconds))
-    timed = clock_for(device, case.mode).prepare(call)
     energy = None
     if case.settings.energy:
-        wait = functools.partial(synchronize, device)
+        timed, wait = clock_for(device, case.mode).prepare(call), functools.partial(synchronize, device)
         energy = card_of(device).joules_per_call(timed, wait, math.ceil(0.01 / seconds))
     return Side(
         name=entrant.name,
@@ -113,7 +156,7 @@ def _examine(case: Case, entrant: Entrant, seconds: float, device: torch.device)
         else None,
         uncounted=uncounted,
         first_call_s=entrant.first_call_s,
-        kernels=trace.kernel_times(call, device, repeats),
+        kernels=None,
         peak_bytes=memory.peak_bytes(call, device),
         energy_j=energy,
     )

@@ -108,7 +108,7 @@ def plan(
     """Every combination. If none can run, that is bad input; otherwise those that cannot become skipped rows."""
     cases = []
     for entry in filters:
-        names = [name for impl in impls for name in (impls_on(settings.device, entry) if impl == "all" else [impl])]
+        names = [name for impl in impls for name in (_impls_on(settings.device, entry) if impl == "all" else [impl])]
         for impl, pass_name, mode in itertools.product(dict.fromkeys(names), passes, modes):
             cases.append(Case(entry, impl, pass_name, work, settings, mode))
     if all(case.obstacle() for case in cases):
@@ -116,6 +116,6 @@ def plan(
     return cases
 
 
-def impls_on(device: str, entry: Filter) -> list[str]:
+def _impls_on(device: str, entry: Filter) -> list[str]:
     """The other device's kernels are not worth a skipped row."""
     return [impl for impl in entry.impls if impl != ("triton" if device == "cpu" else "numba")]

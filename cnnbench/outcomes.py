@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from cnnbench.analysis import Interval, paired_speedup, student_t95
-from cnnbench.presets import PRESETS
+from cnnbench.presets import PRESETS, PUBLISHED, published_size
 from cnnbench.printed import PRINTED, Printed
 from cnnbench.records import Run, Training
 
@@ -51,10 +51,16 @@ class Outcome:
     def printed_errors(self) -> Printed | None:
         """The paper's row, only where the data is the paper's."""
         data, printed = self.training.data, self.printed
-        return printed if printed and data.complete and data.name == printed.dataset else None
+        same = printed and data.complete and data.name == printed.dataset and self._has_published_shape
+        return printed if same else None
 
-    def departures(self, seeds: int = 1) -> list[str]:
-        """How the runs fall short of the paper's protocol, which has this many seeds."""
+    @property
+    def _has_published_shape(self) -> bool:
+        data = self.training.data
+        return data.name not in PUBLISHED or tuple(data.shape) == published_size(data.name).shape
+
+    def departures(self, seeds: int | None = None) -> list[str]:
+        """How the runs differ from the paper's protocol. `seeds` is its number of runs, where that matters."""
         if self.training.network.is_converted:
             return []  # no paper trained it
         training, preset = self.training, PRESETS[self.training.network.model]
@@ -64,7 +70,9 @@ class Outcome:
             training.data.name: not training.data.complete or training.data.name != preset.dataset,
             f"{recipe.epochs} of {usual.epochs} epochs": recipe.epochs < usual.epochs,
             f"{recipe.epochs} epochs, not {usual.epochs}": recipe.epochs > usual.epochs,
-            f"{len(self.finished)} of {seeds} runs": len(self.finished) < seeds,
+            f"{len(self.finished)} of {seeds or 1} runs": len(self.finished) < (seeds or 1),
+            f"{len(self.finished)} runs, not {seeds}": len(self.finished) > (seeds or math.inf) > 1,
+            "other input size": training.data.complete and not self._has_published_shape,
             "other recipe": bool(changed - {"epochs", "graph"}),
         }
         return [text for text, applies in found.items() if applies]

@@ -1,23 +1,26 @@
 """Checks every implementation and instrument on a device. A failure is recorded, and the rest go on."""
 
 import dataclasses
+import itertools
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import torch
 
 from cnnbench import bench
 from cnnbench.analysis import paired_speedup
-from cnnbench.cases import Case, impls_on
-from cnnbench.errors import Failure
+from cnnbench.cases import Case
+from cnnbench.errors import Failure, summary
 from cnnbench.filters import FILTERS
 from cnnbench.measure import counting, memory, timing, trace
 from cnnbench.measure.clocks import Call, clock_for, synchronize
 from cnnbench.measure.environment import card_of, configured
 from cnnbench.measure.peaks import device_peaks
-from cnnbench.records import Check, Conv, LayerResult, Mode, Pass, Settings, Workload
+from cnnbench.presets import published_size
+from cnnbench.records import Check, Conv, Data, LayerResult, Mode, Network, Pass, Recipe, Settings, Workload
+from cnnbench.train.learner import Learner, new_model
 
 PASSES: tuple[Pass, ...] = ("forward", "train")
 CUDA_MODES = (Mode(), Mode("graph"), Mode("eager", "flushed"), Mode("graph", "flushed"))
@@ -31,6 +34,8 @@ CHECKED = (
 TIMED = tuple(Workload(Conv(c, c, (3, 3)), 32, (size, size), 3) for c, size in ((64, 32), (256, 8)))
 TIMED_ON_GPU = tuple(Workload(Conv(c, c, (3, 3)), 64, (size, size), 3) for c, size in ((64, 56), (256, 28)))
 TIMED_S = 0.5
+UNPROFILED = ("synchronisation", "counting", "fvcore", "peaks", "strict_float32", "telemetry", "energy")
+PROFILED = ("kernels", "chrome_trace", "memory")
 
 
 class Unavailable(Exception):
@@ -39,7 +44,7 @@ class Unavailable(Exception):
 
 def _precisions(settings: Settings) -> list[Settings]:
     kinds = [("float32", False), ("float32", True), ("float16", False), ("bfloat16", False), ("float64", False)]
-    usable = [(dtype, tf32) for dtype, tf32 in kinds if not (tf32 and settings.device == "cpu")]
+    usable = [(dtype, tf32) for dtype, tf32 in kinds if settings.tf32 or not tf32]
     return [dataclasses.replace(settings, dtype=dtype, tf32=tf32) for dtype, tf32 in usable]
 
 
@@ -49,28 +54,54 @@ def _attempt(name: str, check: Callable[[], str]) -> Check:
     except Unavailable as reason:
         return Check(name, "skipped", str(reason))
     except Exception as error:
-        return Check(name, "failed", _summary(error))
+        return Check(name, "failed", summary(error))
 
 
-def _summary(error: Exception) -> str:
-    text = str(error) if isinstance(error, Failure) else f"{type(error).__name__}: {error}"
-    return " ".join(text.split())[:300]
+def run(settings: Settings, timings: bool, show: Callable[[str], None]) -> tuple[list[Check], list[LayerResult]]:
+    """Stock code comes before the GPU kernels, whose faults can end a CUDA context, and the profiler comes last."""
+
+    def check(named: Iterable[tuple[str, Callable[[], str]]]) -> list[Check]:
+        checks = []
+        for name, each in named:
+            show(f"Checking {name}")
+            checks.append(_attempt(name, each))
+        return checks
+
+    modes = CUDA_MODES[: 1 if settings.device == "cpu" else None]
+    checks = check(_instrument_checks(settings, modes, UNPROFILED))
+    checks += check(_implementation_checks(settings, ("reference", "torch")))
+    checks += check(_implementation_checks(settings, ("numba" if settings.device == "cpu" else "triton", "auto")))
+    checks += check(_training_checks(settings))
+    results = bench.run_cases(_standard_cases(settings, modes), show) if timings else []
+    return checks + check(_instrument_checks(settings, (), PROFILED)), results
 
 
-def run_checks(settings: Settings, show: Callable[[str], None]) -> list[Check]:
-    checks = []
-    for name, check in [*_implementation_checks(settings), *_instrument_checks(settings)]:
-        show(f"Checking {name}")
-        checks.append(_attempt(name, check))
-    return checks
+def _implementation_checks(settings: Settings, impls: Sequence[str]) -> Iterator[tuple[str, Callable[[], str]]]:
+    for impl, entry, precision in itertools.product(impls, FILTERS.values(), _precisions(settings)):
+        if impl in entry.impls or (impl == "auto" and "triton" in entry.impls):
+            works = CHECKED[:1] if impl == "auto" else CHECKED
+            cases = [Case(entry, impl, name, work, precision) for work in works for name in PASSES]
+            yield f"{entry.name} {impl} {'tf32' if precision.tf32 else precision.dtype}", partial(_verify, cases)
 
 
-def _implementation_checks(settings: Settings) -> Iterator[tuple[str, Callable[[], str]]]:
-    for entry in FILTERS.values():
-        for impl in impls_on(settings.device, entry):
-            for precision in _precisions(settings):
-                cases = [Case(entry, impl, name, work, precision) for work in CHECKED for name in PASSES]
-                yield f"{entry.name} {impl} {'tf32' if precision.tf32 else precision.dtype}", partial(_verify, cases)
+def _training_checks(settings: Settings) -> Iterator[tuple[str, Callable[[], str]]]:
+    networks = {Network("lenet", "cs"): "mnist", Network("stack", "comb", 3, 32): "cifar10"}
+    graphs = (False,) if settings.device == "cpu" else (False, True)
+    for (network, data), amp, graph in itertools.product(networks.items(), (False, True), graphs):
+        recipe = Recipe(1, 16, 0.05, "constant", amp=amp, graph=graph)
+        name = f"train {network.label}{' amp' * amp}{' graph' * graph}"
+        yield name, partial(_learns, network, published_size(data), recipe, settings)
+
+
+def _learns(network: Network, data: Data, recipe: Recipe, settings: Settings) -> str:
+    with configured(settings, recipe.graph) as device:
+        learner = Learner(new_model(network, data, 0, device), recipe)
+        images = torch.randn(recipe.batch, *data.shape, device=device).contiguous(memory_format=torch.channels_last)
+        batch = images, torch.arange(recipe.batch, device=device) % 3
+        losses = [learner.step(batch, recipe.lr).item() for _ in range(20)]
+    return _require(
+        losses[-1] < 0.7 * losses[0], f"the loss on one batch goes from {losses[0]:.2f} to {losses[-1]:.2f}"
+    )
 
 
 def _verify(cases: list[Case]) -> str:
@@ -166,34 +197,27 @@ class _Instruments:
         return _require(joules > 0, f"{joules * 1e3:.3g} mJ a product")
 
 
-def _instrument_checks(settings: Settings) -> Iterator[tuple[str, Callable[[], str]]]:
+def _instrument_checks(
+    settings: Settings, modes: Sequence[Mode], names: Sequence[str]
+) -> Iterator[tuple[str, Callable[[], str]]]:
     def applied(check: Callable[[], str]) -> str:
         with configured(settings):
             return check()
 
     instruments = _Instruments(settings)
-    for mode in CUDA_MODES[: 1 if settings.device == "cpu" else None]:
+    for mode in modes:
         yield f"timing {mode.launch} {mode.l2}", partial(applied, partial(instruments.timing, mode))
-    for name in ("synchronisation", "kernels", "chrome_trace", "memory", "counting", "fvcore", "peaks",
-                 "strict_float32", "telemetry", "energy"):  # fmt: skip
+    for name in names:
         yield name.replace("_", " "), partial(applied, getattr(instruments, name))
 
 
-def time_standard_shapes(settings: Settings, show: Callable[[str], None]) -> list[LayerResult]:
-    on_gpu, settings = settings.device != "cpu", dataclasses.replace(settings, seconds=TIMED_S)
+def _standard_cases(settings: Settings, modes: Sequence[Mode]) -> list[Case]:
+    on_gpu = settings.device != "cpu"
     precisions = [settings, dataclasses.replace(settings, dtype="bfloat16", tf32=False)] if on_gpu else [settings]
     # On a GPU the kernels are timed by name, because `auto` would hide one that loses.
-    kernel = "triton" if on_gpu else "auto"
+    kernel, works = ("triton", TIMED_ON_GPU) if on_gpu else ("auto", TIMED)
     rivals = [("standard", "torch"), ("comb", kernel), ("comb", "reference"), ("cs", "torch")]
     rivals += [("sep-hv", kernel), ("cs-sep-hv", kernel)]
-    results = []
-    for work in TIMED_ON_GPU if on_gpu else TIMED:
-        for case in (
-            Case(FILTERS[f], impl, name, work, p) for p in precisions for f, impl in rivals for name in PASSES
-        ):
-            show(f"Timing {case.label}, {work.conv.cin} channels, {case.settings.dtype}")
-            try:
-                results.append(bench.run_case(case))
-            except Exception as error:
-                results.append(case.result("failed", _summary(error)))
-    return results
+    grid = itertools.product(works, precisions, rivals, PASSES)
+    cases = [Case(FILTERS[name], impl, pass_name, work, precision) for work, precision, (name, impl), pass_name in grid]
+    return cases + [Case(FILTERS["comb"], "auto", "train", works[0], settings, mode) for mode in modes[1:]]

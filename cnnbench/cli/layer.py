@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from contextlib import nullcontext
+import sys
+from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -82,7 +83,7 @@ def command(
         raise BadInput("--claimed-speedup is a positive number, and goes with --type FILE.py:FACTORY.")
     output.check_exports(export, trace)
 
-    from cnnbench import bench, cases, filters, usercode
+    from cnnbench import bench, cases, filters
     from cnnbench.measure.environment import new_profile, resolve_settings
     from cnnbench.measure.trace import ChromeTrace
     from cnnbench.own_filter import own_filter
@@ -98,12 +99,9 @@ def command(
     chosen += [own_filter(name, claimed_speedup, work, settings, options.each(passes)) for name in own]
     planned = cases.plan(chosen, impls, options.each(passes), work, settings, modes)
 
-    results, chrome_trace = [], ChromeTrace() if trace else None
-    with output.status_line() as show:
-        for index, case in enumerate(planned, start=1):
-            show(f"Measuring {case.label} on {settings.device}, {index} of {len(planned)}")
-            with nullcontext() if case.filter.has_reference else usercode.explained(f"Running {case.filter.name}"):
-                results.append(bench.run_case(case, chrome_trace))
+    chrome_trace = ChromeTrace() if trace else None
+    with output.status_line() as show, redirect_stdout(sys.stderr):  # a user's module may print
+        results = bench.run_cases(planned, show, chrome_trace)
     if all(result.status == "skipped" for result in results):
         raise Failure(f"Nothing was measured: {results[-1].reason}.")
     profile = new_profile("layer", settings.device, layers=results)
@@ -111,8 +109,7 @@ def command(
     if trace and chrome_trace:
         write_text(trace, chrome_trace.dumps())
         output.note(f"Wrote {trace}")
-    if any(result.status == "failed" for result in results):
-        raise Failure("An implementation gave a wrong result.")
+    output.fail_on(results)
 
 
 def _padding(text: str, kernel: tuple[int, int], stride: tuple[int, int], dilation: tuple[int, int]) -> Any:

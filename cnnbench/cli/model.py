@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cnnbench.cli import options, output
-from cnnbench.errors import BadInput, Failure
+from cnnbench.errors import BadInput
 from cnnbench.files import write_text
 
 
@@ -67,5 +67,4 @@ def command(
         device_name = profile.machine.gpu or profile.machine.processor
         write_text(plan, plan_text(study.plan, model=source, input="x".join(map(str, study.input)), device=device_name))
         output.note(f"Wrote {plan}")
-    if any(result.status == "failed" for result in study.results):
-        raise Failure("An implementation gave a wrong result.")
+    output.fail_on(study.results)

@@ -11,14 +11,14 @@ from cnnbench.errors import BadInput, Failure
 from cnnbench.files import check_writable, replacing, write_text
 
 if TYPE_CHECKING:
-    from cnnbench.records import Profile
+    from cnnbench.records import LayerResult, Profile
     from cnnbench.report.document import Document, Picture
 
 EXTENSIONS = (".csv", ".md", ".html", ".json")
 
 
-def check_exports(paths: Sequence[Path] | None, other: Path | None = None) -> None:
-    """`other` is a further file that the command writes, such as a trace."""
+def check_exports(paths: Sequence[Path] | None, other: Path | None = None, to_be_made: Path | None = None) -> None:
+    """`other` is a further file that the command writes, such as a trace; `to_be_made` is a folder that it makes."""
     if other is not None:
         check_writable(other)
         if other.resolve() in [path.resolve() for path in paths or ()]:
@@ -26,7 +26,8 @@ def check_exports(paths: Sequence[Path] | None, other: Path | None = None) -> No
     for path in paths or ():
         if path.suffix.lower() not in EXTENSIONS:
             raise BadInput(f"Cannot tell what to write to {path}. End its name in {', '.join(EXTENSIONS)}.")
-        check_writable(path)
+        if to_be_made is None or to_be_made.exists() or path.parent.resolve() != to_be_made.resolve():
+            check_writable(path)
 
 
 def emit(document: "Document", profile: "Profile | None", format_name: str, exports: Sequence[Path] | None) -> None:
@@ -74,6 +75,12 @@ def _render(document: "Document", profile: "Profile | None", format_name: str, p
     if format_name == "html":
         return formats.to_html(document)
     return json.dumps(document.data, indent=1) + "\n" if profile is None else records.dumps(profile, document.data)
+
+
+def fail_on(results: Sequence["LayerResult"]) -> None:
+    for result in results:
+        if result.status == "failed":
+            raise Failure(f"{result.filter} ({result.impl}) failed: {result.reason}.")
 
 
 def note(text: str) -> None:

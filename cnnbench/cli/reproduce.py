@@ -41,7 +41,7 @@ def command(
     preset = experiment.preset
     recipe = dataclasses.replace(preset.recipe, epochs=epochs or preset.recipe.epochs, amp=amp, graph=graph)
     options.check_run_flags(resume, overwrite)
-    output.check_exports(export)
+    output.check_exports(export, to_be_made=None if dry_run else out)
 
     from rich.console import Console
 

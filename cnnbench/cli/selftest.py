@@ -34,8 +34,7 @@ def command(
 
     settings = resolve_settings(device, "float32", threads, None, seconds=selftest.TIMED_S)
     with output.status_line() as show:
-        checks = selftest.run_checks(settings, show)
-        layers = selftest.time_standard_shapes(settings, show) if timings else []
+        checks, layers = selftest.run(settings, timings, show)
     profile = new_profile("selftest", settings.device, checks=checks, layers=layers)
     output.emit(document(profile, kernels), profile, format_name, exports)
     if failed := [entry.status for entry in checks].count("failed") + [r.status for r in layers].count("failed"):

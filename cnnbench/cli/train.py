@@ -92,7 +92,7 @@ def command(
         amp=amp, graph=graph,
     )  # fmt: skip
     options.check_run_flags(resume, overwrite)
-    output.check_exports(export)
+    output.check_exports(export, to_be_made=out)
 
     from cnnbench import models
     from cnnbench.cli import training
@@ -127,7 +127,10 @@ def command(
         recipe = dataclasses.replace(recipe, flip=False)
     if rival:
         cheaper = [network for network in networks if network.filter != "standard"]
-        networks += [models.equal_cost_rival(network, described.shape, described.classes) for network in cheaper]
+        for network in cheaper:
+            networks.append(models.equal_cost_rival(network, described.shape, described.classes))
+            if networks[-1].multiplier == network.multiplier:
+                output.note(f"{network.label} saves so little that its rival is the standard network itself.")
     job = Job(tuple(dict.fromkeys(networks)), tuple(range(seed, seed + seeds)), recipe, described, settings)
     job.check()
     out = out or Path(

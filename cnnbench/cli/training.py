@@ -44,7 +44,7 @@ def carry_out(
     guard = usercode.explained(f"Training {source}") if ":" in source else nullcontext()
     try:
         with (
-            configured(job.settings) as device,
+            configured(job.settings, job.recipe.graph) as device,
             output.library_notes(),
             guard,
             TrainingProgress(job, weights) as progress,

@@ -1,7 +1,9 @@
 """How long a call takes: by the host's clock on the CPU, and by events on CUDA."""
 
+import gc
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -9,6 +11,17 @@ import torch
 from cnnbench.records import Mode
 
 Call = Callable[[], object]
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Clock(Protocol):
@@ -83,7 +96,8 @@ class GraphReplay:
                 call()
         torch.cuda.current_stream().wait_stream(stream)
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, stream=stream):
+        gc.collect()  # an older graph that is collected during a capture would invalidate it
+        with no_collection(), torch.cuda.graph(self._graph, stream=stream):
             self._result = call()
 
     def __call__(self) -> object:

@@ -20,6 +20,7 @@ from cnnbench.errors import BadInput
 from cnnbench.measure.load import usable_cores
 from cnnbench.measure.telemetry import Card
 from cnnbench.records import Machine, Profile, Settings
+from cnnbench_layers import choosing_for_graphs
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -27,10 +28,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 def resolve_settings(device: str, dtype: str, threads: int | None, tf32: bool | None, **more: Any) -> Settings:
     """Fill in what was left open, and refuse what this machine cannot do."""
     device = _resolve_device(device.lower())
-    if tf32 and (device == "cpu" or dtype != "float32"):
-        raise BadInput(f"--tf32 applies to float32 on CUDA, and this is {dtype} on {device}. Leave it out.")
-    if tf32 is None:
-        tf32 = device != "cpu" and dtype == "float32"  # torch's default for convolutions
+    has_tf32 = device != "cpu" and dtype == "float32" and torch.cuda.get_device_capability(device) >= (8, 0)
+    if tf32 and not has_tf32:
+        raise BadInput(
+            f"--tf32 applies to float32 on GPUs from Ampere on, and this is {dtype} on {device}. Leave it out."
+        )
+    tf32 = has_tf32 if tf32 is None else tf32  # on is torch's default for convolutions
     cores = len(usable_cores())
     if threads is not None and threads > cores:
         raise BadInput(f"--threads {threads} is more than the {cores} cores that this process may use.")
@@ -62,14 +65,15 @@ def keep_freed_memory() -> bool:
 
 
 @contextmanager
-def configured(settings: Settings) -> Iterator[torch.device]:
-    """Apply the settings, and restore torch's own afterwards."""
+def configured(settings: Settings, graphs: bool = False) -> Iterator[torch.device]:
+    """Apply the settings, and restore torch's own afterwards. With `graphs`, the work will be captured."""
     device, cudnn, matmul = torch.device(settings.device), torch.backends.cudnn, torch.backends.cuda.matmul
     keep_freed_memory()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(settings.threads)
+        stack.enter_context(choosing_for_graphs(graphs))
         flags = (cudnn, "benchmark", True), (cudnn, "allow_tf32", settings.tf32), (matmul, "allow_tf32", settings.tf32)
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))

@@ -1,15 +1,13 @@
 """Races two callables against each other, so that drift and interruptions hit both alike."""
 
-import gc
 import math
 import random
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from cnnbench.analysis import median_time, paired_speedup
-from cnnbench.measure.clocks import Call, Clock
+from cnnbench.measure.clocks import Call, Clock, no_collection
 from cnnbench.measure.load import LoadMeter
 from cnnbench.records import Race
 
@@ -23,17 +21,6 @@ TIGHT_ENOUGH = 1.005  # the interval's upper end over the estimate
 WARM_UP_S, LONGEST_WARM_UP_S = 0.1, 1.0
 SLOW_CALL_S = 0.25  # beyond this, caches and placement no longer matter
 DRIFT = 1.1
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def warm_up(calls: Sequence[Call], clock: Clock) -> list[float]:
@@ -86,7 +73,7 @@ def race(
     everything: list[Pairs] = []
     clean: list[Pairs] = []
     load, deadline = LoadMeter(), clock.now() + seconds
-    with _no_collection():
+    with no_collection():
         while len(everything) < FEWEST_BLOCKS or (clock.now() < deadline and not _tight(clean)):
             if everything and max(estimates) < SLOW_CALL_S:
                 calls = [clock.prepare(call) for call in set_up()]

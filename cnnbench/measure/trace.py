@@ -41,7 +41,7 @@ def kernel_times(call: Call, device: torch.device, calls: int) -> list[KernelTim
 
 
 def summarise(events: Iterable[Any], device_type: str, calls: int) -> list[KernelTime] | None:
-    """Per call and by name, slowest first. None where the profiler saw nothing, which is not a time of 0."""
+    """Per call and by name, slowest first. None where the profiler missed work, which is not a time of 0."""
     microseconds = defaultdict(list)
     if device_type == "cuda":
         # Operators and annotations repeat the time of the kernels inside them.
@@ -51,6 +51,8 @@ def summarise(events: Iterable[Any], device_type: str, calls: int) -> list[Kerne
     else:
         for event in _outermost_operators(event for event in events if event.cpu_parent is None):
             microseconds[event.name].append(event.cpu_time_total)
+    if any(len(times) % calls for times in microseconds.values()):
+        return None  # events were dropped, so the sum would be too low
     kernels = [KernelTime(name, len(times) / calls, sum(times) / calls / 1e6) for name, times in microseconds.items()]
     return sorted(kernels, key=lambda kernel: -kernel.seconds) or None
 

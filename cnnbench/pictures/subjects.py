@@ -11,7 +11,6 @@ from cnnbench.data import pictures
 from cnnbench.data.limits import reading
 from cnnbench.errors import BadInput
 from cnnbench.pictures.canvas import label
-from cnnbench.train.batches import describe
 from cnnbench.train.checkpoints import Checkpoint
 
 UNKNOWN = -1  # the label of a user's picture
@@ -36,9 +35,11 @@ def load_dataset(checkpoint: Checkpoint, source: str | None) -> data.Dataset:
         raise BadInput(f"The network was trained on {trained_on.name}. Give that data with --data, or use --image.")
     channels, side, _ = trained_on.shape
     dataset = data.load(None, source, default=standard or "mnist", image_size=side, image_channels=channels)
-    if (describe(dataset).shape, dataset.classes) != (tuple(trained_on.shape), tuple(checkpoint.class_names)):
+    if dataset.train.images.shape[1] != len(checkpoint.scaling.scale) or dataset.classes != tuple(
+        checkpoint.class_names
+    ):
         raise BadInput(
-            f"{dataset.name} has other classes or image sizes than {trained_on.name}, which the network was trained "
+            f"{dataset.name} has other classes or channels than {trained_on.name}, which the network was trained "
             "on. Give that data with --data, or use --image."
         )
     return dataset

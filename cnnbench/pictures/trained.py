@@ -32,7 +32,8 @@ class Trained:
 
     def inputs(self, split: Split) -> Tensor:
         """Padded and normalised as in its training."""
-        return next(Images(split, self.checkpoint.scaling, torch.device("cpu")).in_order(len(split.labels)))[0]
+        images = Images(split, self.checkpoint.scaling, torch.device("cpu"), self.checkpoint.data.shape)
+        return next(images.in_order(len(split.labels)))[0]
 
     def prediction(self, logits: Tensor) -> str:
         if not logits.isfinite().all():

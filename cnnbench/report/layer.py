@@ -84,7 +84,7 @@ class Row:
 
 def _row(result: LayerResult) -> Row | None:
     measurement = result.measurement
-    return None if measurement is None else Row(result, measurement, Comparison(measurement, result.mode))
+    return None if measurement is None else Row(result, measurement, Comparison(result, measurement))
 
 
 def document(profile: Profile, kernels: bool = False) -> Document:
@@ -178,7 +178,8 @@ def _problems(results: list[LayerResult], rows: list[Row]) -> Iterator[str]:
         if (telemetry := row.measurement.telemetry) and telemetry.other_processes:
             yield f"Other processes on the GPU: {telemetry.other_processes}. Repeat when the card is free."
         for side in (row.measurement.baseline, row.measurement.candidate):
-            if side.fvcore_macs is not None and side.fvcore_macs != side.executed_macs:
+            # The separable Triton kernel recomputes its strips' edges, which the stock form does not.
+            if side.fvcore_macs not in (None, side.executed_macs) and side.impl != "triton":
                 yield f"{side.name} executes {side.executed_macs:,} MACs, but fvcore counts {side.fvcore_macs:,}."
         claim, baseline, own = row.result.claim, row.measurement.baseline, row.measurement.candidate
         if claim and claim.source == USERS_CLAIM and own.executed_macs * claim.speedup > 1.02 * baseline.executed_macs:

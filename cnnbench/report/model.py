@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cnnbench.analysis import Comparison, Interval, median_time, paired_speedup, race_warnings, verdict
-from cnnbench.records import LayerResult, ModelLayer, Profile, Study, Total, Whole
+from cnnbench.analysis import Interval, compared, median_time, paired_speedup, race_warnings, verdict
+from cnnbench.records import ModelLayer, Profile, Study, Total, Whole
 from cnnbench.report.document import (
     MISSING,
     Block,
@@ -30,10 +30,6 @@ METHOD = (
     "backward and an SGD update of every weight. The limit is the speed-up if the replaced layers took no time, "
     "estimated from their times alone. Accuracy is not measured here."
 )
-
-
-def _comparison(result: LayerResult | None) -> Comparison | None:
-    return Comparison(result.measurement, result.mode) if result and result.measurement else None
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ class Outcome:
     @property
     def limit(self) -> float | None:
         """None if the layers, timed alone, account for nearly all of the total: the estimate then means nothing."""
-        found = [(layer.calls, _comparison(self.study.result_of(layer))) for layer in self.replaced]
+        found = [(layer.calls, compared(self.study.result_of(layer))) for layer in self.replaced]
         share = sum(calls * each.baseline.seconds for calls, each in found if each) / median_time(
             self.total.race.baseline
         )
@@ -174,7 +170,7 @@ def _layer_tables(study: Study) -> Iterator[Table]:
 
 def _group_row(study: Study, layers: list[ModelLayer]) -> list[str] | None:
     first, result = layers[0], study.result_of(layers[0])
-    if result is None or (found := _comparison(result)) is None:
+    if result is None or (found := compared(result)) is None:
         return None
     conv, sides = result.workload.conv, (found.baseline, found.candidate)
     shape = f"{dimensions(conv.kernel)} {conv.cin}>{conv.cout} {dimensions(result.workload.size)}"
@@ -226,7 +222,7 @@ def _layer_row(study: Study, layer: ModelLayer) -> dict[str, Any]:
     more: dict[str, Any] = {"status": "left alone", "note": layer.reason}
     if result is not None:
         more = {"status": result.status, "note": result.reason, "shape": describe_workload(result.workload)}
-    if found := _comparison(result):
+    if found := compared(result):
         seconds = layer.calls * found.candidate.seconds, layer.calls * found.baseline.seconds
         more |= _paired(found.candidate.side, found.baseline.side, seconds, found.measured)
     more |= {"calls": layer.calls, "recommended": study.plan.get(layer.name) == layer.filter}

@@ -43,14 +43,14 @@ def document(profile: Profile, kernels: bool = False) -> Document:
     setting += [f"Recipe: {describe_recipe(first.recipe)}", device_line(profile.machine, first.settings)]
     title = f"cnnbench train: {first.network.model}"
     if experiment:
-        if len(outcomes) < len(experiment.networks):
+        if not set(experiment.networks) <= {training.network for training in profile.trainings}:
             departures.append(f"{len(outcomes)} of {len(experiment.networks) + len(experiment.rivals)} networks")
         title = f"cnnbench reproduce: {profile.experiment}"
-        scope = f"Cut down, so not a reproduction of {experiment.source}: {', '.join(departures)}"
+        scope = f"Not the full protocol, so not a reproduction of {experiment.source}: {', '.join(departures)}"
         setting.insert(0, scope if departures else f"The full protocol of {experiment.source}")
 
     blocks: list[Block] = [Notes(None, setting), _errors(outcomes, seeds), _speed(outcomes), _cost(outcomes)]
-    if findings := [*_differences(outcomes), *_fusion(outcomes)]:
+    if findings := [*_differences(outcomes), *_fusion(outcomes), *_speed_caveats(outcomes)]:
         blocks.append(Notes("Findings", findings))
     if problems := list(dict.fromkeys(_problems(outcomes))):
         blocks.append(Notes("Warnings", problems, warning=True))
@@ -149,6 +149,16 @@ def _differences(outcomes: Sequence[Outcome]) -> Iterator[str]:
                 verdict = f"beyond the test set's noise ({noise:.2f}), but one run cannot show how seeds vary"
             names = own.training.network.label, other.training.network.label
             yield f"{names[0]} against {names[1]}: {difference:+.2f} points of test error, {verdict}."
+
+
+def _speed_caveats(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    for outcome in outcomes:
+        training, network = outcome.training, outcome.training.network
+        if outcome.speedup and outcome.speedup.low > 1.01 * training.baseline_macs / training.macs:
+            yield f"{network.label} passes its counted ratio. The excess comes from the kernels, not from the filter."
+        width = round((network.width or 64) * network.multiplier)
+        if network.filter == "standard" and network.multiplier != 1 and width % 8:
+            yield f"{network.label} has widths such as {width}, which fill no vector, so its time overstates its cost."
 
 
 def _fusion(outcomes: Sequence[Outcome]) -> Iterator[str]:

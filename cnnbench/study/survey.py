@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from cnnbench import usercode
-from cnnbench.analysis import Comparison
+from cnnbench.analysis import Comparison, compared
 from cnnbench.bench import run_case
 from cnnbench.cases import Case
 from cnnbench.errors import BadInput
@@ -101,8 +101,7 @@ class Survey:
         """For each layer, the filter that saves the most time, of those that pay in every pass and at every size."""
         saved: dict[tuple[str, str], float] = Counter()  # type: ignore[assignment]
         for layer in layers:
-            result = None if layer.result is None else self.results[layer.result]
-            found = result and result.measurement and Comparison(result.measurement, result.mode)
+            found = compared(None if layer.result is None else self.results[layer.result])
             gain = (
                 layer.calls * max(1e-9, found.baseline.seconds - found.candidate.seconds)
                 if found and pays(layer, found)

@@ -32,7 +32,7 @@ def noise(data: Data) -> Dataset:
 
 def for_job(job: Job, resumed: Path | None, show: Callable[[str], None]) -> list[Estimate]:
     estimates = []
-    with configured(job.settings) as device:
+    with configured(job.settings, job.recipe.graph) as device:
         feed = Feed(noise(job.data), job.networks[0].model, device)
         for network in job.networks:
             show(f"Timing a few steps of {network.label}")

@@ -34,7 +34,10 @@ def train(network: Network, recipe: Recipe, seed: int, feed: Feed, path: Path, r
     learner = Learner(new_model(network, feed.data, seed, feed.train.pixels.device), recipe)
     if saved:
         learner.load(saved.state)
-    learner.warm_up(next(feed.train.shuffled(recipe, seed, 0)))
+    images, labels = next(feed.train.shuffled(recipe, seed, 0))
+    last = len(feed.train) % recipe.batch  # an epoch's last batch may have a size of its own
+    for size in (len(labels), last) if last > 1 else (len(labels),):
+        learner.warm_up((images[:size], labels[:size]))
     for index in range(len(run.history), recipe.epochs):
         try:
             epoch = _epoch(learner, feed, seed, index, report)

@@ -25,12 +25,12 @@ def _endless(feed: Feed, recipe: Recipe) -> Iterator[Batch]:
         yield from itertools.islice(feed.train.shuffled(recipe, 0, epoch), full)
 
 
-def stepper(network: Network, recipe: Recipe, feed: Feed, layout: str = "channels-last") -> Call:
+def stepper(network: Network, recipe: Recipe, feed: Feed, layout: str | None = None) -> Call:
     """One whole step on a throwaway model: fetch, augment, forward, backward and update."""
     model, batches = new_model(network, feed.data, 0, feed.train.pixels.device), _endless(feed, recipe)
-    if layout != "channels-last":
+    if layout is not None:
         model.to(memory_format=LAYOUTS[layout])  # type: ignore[call-overload]
-        batches = ((images.contiguous(), labels) for images, labels in batches)
+        batches = ((images.contiguous(memory_format=LAYOUTS[layout]), labels) for images, labels in batches)
     learner = Learner(model, recipe)
 
     def step() -> object:
@@ -43,7 +43,8 @@ def stepper(network: Network, recipe: Recipe, feed: Feed, layout: str = "channel
 def race_steps(network: Network, recipe: Recipe, feed: Feed, settings: Settings) -> Race:
     """The network as it trains, against the standard one in its faster layout."""
     device = torch.device(settings.device)
-    clock, layouts = clock_for(device), ["channels-last"] if network.model == "lenet" else list(LAYOUTS)
+    # As it trains, and in the other layout. Only LeNet trains channels-first.
+    clock, layouts = clock_for(device), (None, "channels-last" if network.model == "lenet" else "channels-first")
     rivals = {layout: stepper(network.baseline, recipe, feed, layout) for layout in layouts}
     baseline = rivals[timing.fastest(rivals, clock)]
     rivals.clear()

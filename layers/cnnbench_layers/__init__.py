@@ -16,6 +16,7 @@ from cnnbench_layers.rivals import DepthwisePointwiseConv2d, StridedConv2d
 from cnnbench_layers.separable import FusedSeparableConv2d, SpatialSeparableConv2d
 from cnnbench_layers.subsampling import Subsampling2d
 from cnnbench_layers.surgery import Change
+from cnnbench_layers.trial import choosing_for_graphs
 
 __all__ = [
     "Change",
@@ -29,6 +30,7 @@ __all__ = [
     "StridedConv2d",
     "Subsampling2d",
     "UnsupportedCall",
+    "choosing_for_graphs",
     "convert",
     "expand_fused_separable",
     "expand_separable",

@@ -27,8 +27,6 @@ def operand_obstacle(x: Tensor, *parameters: Tensor | None) -> str | None:
             return f"the input is {x.dtype} on {x.device}, but a parameter is {tensor.dtype} on {tensor.device}"
         if tensor.layout != torch.strided:
             return f"it needs dense tensors, not {tensor.layout}"
-    if (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export():
-        return "ONNX has no such operator; export with impl='auto'"
     if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return "it has no rule for forward-mode differentiation or torch.func transforms"
     return None

@@ -57,10 +57,21 @@ class CombBlock(nn.Module):
         return halves.merge(cells, uniform, spec.flatten(), halves.sizes_of(x, weight), planar)
 
     def _on_merged(self, y: Tensor, spec: CombSpec) -> Tensor:
-        _, channels, height, width = y.shape
+        batch, channels, height, width = y.shape
+        mask = reference.comb_mask(channels, height, width, spec.interleave, spec.phase, y.device)
         if self.norm == "post":
-            mask = reference.comb_mask(channels, height, width, spec.interleave, spec.phase, y.device)
-            return y.clamp(min=torch.where(mask, 0, -torch.inf).to(y.dtype))
+            return torch.where(mask, y.relu(), y).contiguous(memory_format=result_format(y, y))
+        if height * width % 2:
+            return self._on_odd_map(y, spec)
+        # Of each two consecutive pixels, every channel has one that is convolved.
+        pairs = y.permute(0, 2, 3, 1).reshape(batch, height * width // 2, 2, channels)
+        index = mask.flatten(1)[:, 1::2].t().long().unsqueeze(1).expand(batch, -1, -1, -1)
+        half = self.bn(pairs.gather(2, index).relu_().permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        merged = pairs.scatter(2, index, half.to(y.dtype)).reshape(batch, height, width, channels)
+        return merged.permute(0, 3, 1, 2).contiguous(memory_format=result_format(y, y))
+
+    def _on_odd_map(self, y: Tensor, spec: CombSpec) -> Tensor:
+        _, channels, height, width = y.shape
         momentum, step = self._count_batch(), 2 if spec.interleave else 1
         result = y.clone()
         # Channels of one parity share their convolved pixels. With an odd pixel count the two differ in number.
@@ -76,7 +87,9 @@ class CombBlock(nn.Module):
         """Do BatchNorm's bookkeeping for one batch, and return the momentum to use for it."""
         bn = self.bn
         if isinstance(bn, nn.SyncBatchNorm):
-            raise RuntimeError("a pre-BN CombBlock cannot synchronise statistics; use norm='post'")
+            raise RuntimeError(
+                "a pre-BN CombBlock cannot synchronise statistics on this device or size; use norm='post'"
+            )
         if not bn.training or bn.num_batches_tracked is None:
             return 0.0
         bn.num_batches_tracked.add_(1)
@@ -90,7 +103,7 @@ class CombBlock(nn.Module):
         result = F.batch_norm(values, mean, variance, weight, bias, bn.training or mean is None, momentum, bn.eps)
         for buffer, updated in zip(running, (mean, variance), strict=True):
             if bn.training and buffer is not None and updated is not None:
-                buffer.index_copy_(0, channels, updated)
+                buffer.data.index_copy_(0, channels, updated)  # unseen by autograd, as BatchNorm's own update is
         return result
 
     def extra_repr(self) -> str:

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from cnnbench_layers import ops
 from cnnbench_layers.geometry import CombSpec
+from cnnbench_layers.layout import new_gradients
 
 
 def fits(x: Tensor, weight: Tensor, spec: CombSpec) -> bool:
@@ -79,7 +80,7 @@ convolve = ops.define(
 convolve_backward = ops.define(
     "comb_halves_backward(Tensor cells, Tensor uniform, Tensor x, Tensor weight, int[] spec, bool[] needs) -> Tensor[]",
     _convolve_backward,
-    lambda cells, uniform, x, weight, spec, needs: ops.empty_gradients(x, weight, needs),
+    lambda cells, uniform, x, weight, spec, needs: ops.only_needed(new_gradients(x, weight, needs), needs),
 )
 merge = ops.define(
     "comb_merge(Tensor cells, Tensor uniform, int[] spec, SymInt[] sizes, bool planar) -> Tensor",

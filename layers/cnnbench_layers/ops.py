@@ -16,7 +16,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from cnnbench_layers import comb_stock
 from cnnbench_layers.geometry import CombSpec
-from cnnbench_layers.layout import result_format
+from cnnbench_layers.layout import new_gradients, new_output
 
 # Not `custom_op`: its first call imports the compiler stack, which takes over a second.
 LIBRARY = torch.library.Library("cnnbench", "FRAGMENT")
@@ -42,8 +42,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int], ba
 
 def _forward_fake(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int], backend: str) -> Tensor:
     comb = CombSpec.unflatten(spec)
-    shape = (x.shape[0], weight.shape[0], comb.rows.output(x.shape[2]), comb.cols.output(x.shape[3]))
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=result_format(x, weight))
+    return new_output(x, weight, comb.rows, comb.cols)
 
 
 def _backward(
@@ -55,14 +54,7 @@ def _backward(
 def _backward_fake(
     grad: Tensor, x: Tensor, weight: Tensor, spec: list[int], backend: str, needs: list[bool]
 ) -> list[Tensor]:
-    return empty_gradients(x, weight, needs)
-
-
-def empty_gradients(x: Tensor, weight: Tensor, needs: Sequence[bool]) -> list[Tensor]:
-    """The layouts in which every backend returns the input's, weight's and bias's gradients."""
-    grad_x = torch.empty_like(x, memory_format=result_format(x, weight))
-    grad_weight = torch.empty_like(weight, memory_format=result_format(weight, weight))
-    return only_needed((grad_x, grad_weight, weight.new_empty(weight.shape[0])), needs)
+    return only_needed(new_gradients(x, weight, needs), needs)
 
 
 def only_needed(gradients: Sequence[Any], needs: Sequence[bool]) -> list[Tensor]:

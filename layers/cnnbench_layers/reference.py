@@ -40,7 +40,8 @@ def comb_conv2d(
     dense = F.conv2d(lopsided, weight, bias, stride, (top, left), dilation, groups)
     _, channels, height, width = dense.shape
 
-    sums = x if groups == x.shape[1] else x.unflatten(1, (groups, -1)).sum(2)
+    wide = torch.promote_types(x.dtype, torch.float32)  # a float16 sum can overflow before the division
+    sums = x if groups == x.shape[1] else x.unflatten(1, (groups, -1)).sum(2, dtype=wide)
     sums = F.pad(sums, (left, right, top, bottom))
     first_row = dilation[0] * ((weight.shape[2] - 1) // 2)
     first_col = dilation[1] * ((weight.shape[3] - 1) // 2)

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import register_flop_formula
 from cnnbench_layers import ops, stock
 from cnnbench_layers.geometry import Axis, separable_passes
 from cnnbench_layers.kernels.triton.strips import Strips
-from cnnbench_layers.kernels.triton.views import new_output
+from cnnbench_layers.layout import new_output
 
 
 def _axes(flat: Sequence[int]) -> tuple[Axis, Axis]:

@@ -1,6 +1,7 @@
 """How `auto` chooses on CUDA: the Triton kernel must match the reference, and then win a race."""
 
 import contextlib
+import contextvars
 import functools
 import threading
 import warnings
@@ -45,6 +46,7 @@ class Setting(NamedTuple):
     dtype: torch.dtype
     tf32: bool
     deterministic: bool
+    for_graph: bool
 
 
 class Configuration(NamedTuple):
@@ -56,6 +58,17 @@ class Configuration(NamedTuple):
 _choices: dict[Configuration, str] = {}
 _announced: set[Hashable] = set()
 _lock = threading.RLock()
+_for_graph = contextvars.ContextVar("for_graph", default=False)
+
+
+@contextlib.contextmanager
+def choosing_for_graphs(enabled: bool = True) -> Iterator[None]:
+    """Around a CUDA graph's warm-up and capture: `auto` then leaves launch overhead out of its race."""
+    token = _for_graph.set(enabled)
+    try:
+        yield
+    finally:
+        _for_graph.reset(token)
 
 
 def fastest(layer: Hashable, run: Runner, operands: Operands, stock_impls: Sequence[str]) -> str:
@@ -65,7 +78,7 @@ def fastest(layer: Hashable, run: Runner, operands: Operands, stock_impls: Seque
     x, weight = operands[:2]
     assert x is not None and weight is not None
     deterministic = torch.are_deterministic_algorithms_enabled()
-    setting = Setting(layer, weight.shape, x.device, x.dtype, uses_tf32(x.dtype), deterministic)
+    setting = Setting(layer, weight.shape, x.device, x.dtype, uses_tf32(x.dtype), deterministic, _for_graph.get())
     configuration = Configuration(setting, x.shape[2:], tuple(map(_form, operands)))
     if choice := _choices.get(configuration):
         return choice
@@ -143,7 +156,7 @@ def _hold_trial(
             calls[KERNEL] = functools.partial(sample.results, KERNEL)
         if not calls:
             return stock_impls[0], complaint
-        return stopwatch.quickest(calls, setting.device, hide_launch=False), complaint
+        return stopwatch.quickest(calls, setting.device, hide_launch=setting.for_graph), complaint
     except torch.OutOfMemoryError:
         return stock_impls[0], "could not be tried in the device memory that was free"
     except RuntimeError as error:  # cuDNN reports a lack of workspace this way

@@ -8,12 +8,12 @@ import random
 import statistics
 import sys
 
-from cnnbench.analysis import Comparison, race_warnings
+from cnnbench.analysis import compared, race_warnings
 from cnnbench.bench import run_case
 from cnnbench.cases import Case
 from cnnbench.filters import FILTERS
 from cnnbench.measure.environment import resolve_settings
-from cnnbench.records import Conv, Mode, Workload
+from cnnbench.records import Conv, Workload
 
 ROWS = (("auto", "forward"), ("auto", "train"), ("reference", "forward"))
 
@@ -38,11 +38,11 @@ def main():
     settings, ratios = resolve_settings("auto", "float32", None, None, seconds=0.5), []
     print(f"{'k  cin cout size batch':22} forward   train  masked  dense, % of peak")
     for work in random_layers(int(sys.argv[1])) if sys.argv[1:] else usual_layers():
-        measured = [run_case(Case(FILTERS["comb"], *row, work, settings)).measurement for row in ROWS]
-        found = [Comparison(measurement, Mode()) for measurement in measured]
+        results = [run_case(Case(FILTERS["comb"], *row, work, settings)) for row in ROWS]
+        found = [compared(result) for result in results]
         ratios.append([comparison.measured.value for comparison in found])
         layer = f"{work.next_k} {work.conv.cin:4} {work.conv.cout:4} {work.size[0]:4} {work.batch:5}"
-        warnings = {warning for measurement in measured for warning in race_warnings(measurement.race)}
+        warnings = {warning for result in results for warning in race_warnings(result.measurement.race)}
         print(layer, *(f"{ratio:7.2f}" for ratio in ratios[-1]), f"{found[0].baseline.share_of_peak:6.0%}", *warnings)
     for name, average in (("geometric mean", statistics.geometric_mean), ("median", statistics.median)):
         print(f"{name:22}", *(f"{average(column):7.2f}" for column in zip(*ratios, strict=True)))

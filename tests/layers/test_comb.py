@@ -122,6 +122,11 @@ def test_auto_serves_transforms_autocast_and_meta():
     assert torch.equal(pickle.loads(pickle.dumps(module))(x[0]), module(x[0]))
 
 
+@pytest.mark.parametrize("impl", ["auto", "torch"])
+def test_a_float16_sum_does_not_overflow(impl):
+    assert CombConv2d(512, 512, 1, impl=impl).half()(torch.full((1, 512, 2, 2), 150.0).half()).isfinite().all()
+
+
 def test_second_derivatives():
     module, x = CombConv2d(4, 4, 3, padding=1), torch.randn(2, 4, 5, 5, requires_grad=True)
     results = []

@@ -41,6 +41,7 @@ def test_follows_the_definition(norm, interleave, impl, channels, groups, size):
     assert block.bn.num_batches_tracked == 1
     for memory_format in FORMATS:
         assert_matches_reference(block, x.contiguous(memory_format=memory_format))
+        assert block(x.contiguous(memory_format=memory_format)).is_contiguous(memory_format=memory_format)
     before = copy.deepcopy(block.eval().state_dict())
     torch.testing.assert_close(block(x), literal(block, x)[0], rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(block(x[0]), block(x)[0])

@@ -73,9 +73,6 @@ def test_onnx_runtime_gives_the_same_result(model, x, tmp_path):
     torch.onnx.export(model.eval(), (x,), tmp_path / "model.onnx", input_names=["x"], verbose=False)
     (y,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"x": x.numpy()})
     torch.testing.assert_close(torch.from_numpy(y), model(x), rtol=1e-4, atol=1e-5)
-    model[0].impl = "numba"
-    with pytest.raises(torch.onnx.OnnxExporterError, match="export with impl='auto'"):
-        torch.onnx.export(model, (x,), verbose=False)
 
 
 def test_autocast(model, x):

@@ -64,14 +64,17 @@ def test_cs_sep_to_cs(options: dict[str, Any], order: str) -> None:
     assert_replaces(expand_fused_separable(layer), FusedConvPool2d, layer)
 
 
+@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}, {"padding": 1, "padding_mode": "reflect"}])
+def test_other_geometry_fuses_to_a_plain_convolution(options: dict[str, Any]) -> None:
+    conv, pool = build(nn.Conv2d, **options), subsampling()
+    assert_replaces(fuse_subsampling(conv, pool), nn.Conv2d, nn.Sequential(conv, pool))
+
+
 def test_inexact_conversions_are_refused() -> None:
-    for options in ({"stride": 2}, {"dilation": 2}):
-        with pytest.raises(ValueError, match="stride 1 and dilation 1"):
-            fuse_subsampling(build(nn.Conv2d, **options), subsampling())
     with pytest.raises(ValueError, match="stride 1 and dilation 1"):
         fuse_separable_subsampling(build(FusedSeparableConv2d), subsampling())
-    with pytest.raises(ValueError, match="reflect"):
-        fuse_subsampling(build(nn.Conv2d, padding=1, padding_mode="reflect"), subsampling())
+    with pytest.raises(ValueError, match="uneven padding"):
+        fuse_subsampling(nn.Conv2d(4, 6, 2, padding="same", padding_mode="reflect"), subsampling())
     with pytest.raises(ValueError, match="6 maps"):
         fuse_subsampling(build(nn.Conv2d), Subsampling2d(1))
     with pytest.raises(ValueError, match="use expand_fused_separable"):

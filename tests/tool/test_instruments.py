@@ -26,7 +26,8 @@ def test_kernel_time_is_counted_once():
     assert trace.summarise(events, "cuda", 1) == [KernelTime("gemm", 2, pytest.approx(20e-6))]
 
 
-def test_an_empty_device_trace_is_unavailable():
+def test_an_empty_or_incomplete_device_trace_is_unavailable():
+    assert trace.summarise([event("gemm", 10)] * 3, "cuda", 2) is None
     assert trace.summarise([event("aten::conv2d", 0, DeviceType.CPU)], "cuda", 1) is None
 
 
@@ -131,6 +132,7 @@ def test_energy_from_a_counter_that_moves_in_steps(nvml, watts, joules):
 
 def test_cuda_settings_are_resolved_applied_and_restored(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "device", lambda device: torch.no_grad())
     usual = environment.resolve_settings("auto", "float32", 1, None, seconds=1)

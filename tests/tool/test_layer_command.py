@@ -74,6 +74,13 @@ def test_a_wrong_implementation_is_never_timed(cli, monkeypatch):
     assert "differs from the reference" in done.rows[0]["note"]
 
 
+def test_a_crash_costs_only_its_own_row(cli, monkeypatch):
+    monkeypatch.setattr(ops, "comb_conv2d", None)
+    done = cli(SMALL + "--impl numba,torch --pass forward --export a.json --format csv")
+    assert (done.status, [row["status"] for row in done.rows], Path("a.json").exists()) == (1, ["failed", "ok"], True)
+    assert "TypeError" in done.err
+
+
 def test_running_out_of_memory(cli, monkeypatch):
     def exhaust(*_):
         raise torch.OutOfMemoryError

@@ -3,7 +3,6 @@ from pathlib import Path
 import pytest
 
 from cnnbench import records, selftest
-from cnnbench.filters import FILTERS
 from cnnbench.records import Settings
 from cnnbench_layers import comb_stock
 
@@ -14,7 +13,6 @@ def test_it_carries_on_past_a_failure_and_exits_1(cli, monkeypatch):
         raise IndexError("broken on purpose")
 
     monkeypatch.setattr(comb_stock, "quartered", broken)
-    monkeypatch.setattr(selftest, "FILTERS", FILTERS | {"standard": FILTERS["comb"]})
     monkeypatch.setattr(selftest, "TIMED", selftest.CHECKED[:1])
     monkeypatch.setattr(selftest, "TIMED_S", 0.01)
     done = cli("selftest --device cpu")
@@ -39,5 +37,5 @@ def test_it_carries_on_past_a_failure_and_exits_1(cli, monkeypatch):
 
 @pytest.mark.gpu
 def test_every_check_passes_on_the_gpu():
-    checks = selftest.run_checks(Settings("cuda:0", "float32", 1, True, 0.5), lambda text: None)
+    checks, _ = selftest.run(Settings("cuda:0", "float32", 1, True, 0.5), False, lambda text: None)
     assert [check for check in checks if check.status == "failed"] == []

@@ -33,6 +33,17 @@ def measurement(milliseconds, kernel_share=1.0, **changes):
     return Measurement(base, dataclasses.replace(own, **changes), race, PEAKS, 0.0)
 
 
+def compare(found, mode=Mode()):  # noqa: B008
+    settings = Settings("cuda:0", "float32", 1, True, 1)
+    return Comparison(LayerResult("comb", "auto", "forward", None, settings, mode, "ok"), found)
+
+
+def test_hidden_launches_and_a_cold_cache_are_not_overhead():
+    hidden = measurement(0.7, kernels=[KernelTime("k", 40, 0.7e-3)])
+    assert "kernel efficiency" in compare(hidden).cause()
+    assert "overhead" not in compare(measurement(1.2, kernel_share=0.45), Mode("graph", "flushed")).cause()
+
+
 @pytest.mark.parametrize(
     ("found", "verdict", "cause"),
     [
@@ -46,13 +57,13 @@ def measurement(milliseconds, kernel_share=1.0, **changes):
     ],
 )
 def test_verdict_and_cause(found, verdict, cause):
-    comparison = Comparison(found, Mode())
+    comparison = compare(found)
     assert comparison.verdict == verdict
     assert cause in comparison.cause()
 
 
 def test_the_roofline_takes_the_slower_limit():
-    comparison = Comparison(measurement(1, traffic_bytes=8 * 10**7), Mode())
+    comparison = compare(measurement(1, traffic_bytes=8 * 10**7))
     assert (comparison.counted, comparison.roofline) == pytest.approx((2, 1.25))
 
 

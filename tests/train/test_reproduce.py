@@ -49,6 +49,8 @@ def report(errors, data=Data("mnist", 60_000, 10_000, 10, (1, 32, 32), True, Non
 
 def test_only_the_full_protocol_on_the_full_data_meets_the_papers_errors():
     assert all(text in report({}) for text in ("The full protocol", "1.28", "1.61"))
+    assert "30 runs, not 6" in report({"cs": [1.0] * 30})
+    assert "1.28" not in report({}, Data("mnist", 60_000, 10_000, 10, (1, 64, 64), True, None, ""))
     subset = report({}, Data("mnist-subset", 600, 100, 10, (1, 32, 32), False, None, ""))
     assert "not a reproduction" in subset
     assert "1.28" not in subset

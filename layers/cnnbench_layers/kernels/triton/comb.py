@@ -26,10 +26,9 @@ from cnnbench_layers.kernels.triton.views import (
     allows_vectors,
     channels_innermost,
     dense_filters,
-    new_output,
     view_of,
 )
-from cnnbench_layers.layout import result_format
+from cnnbench_layers.layout import new_gradients, new_output, result_format
 
 
 class Taps(NamedTuple):
@@ -63,11 +62,9 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> T
 
 
 def backward(grad: Tensor, x: Tensor, weight: Tensor, spec: CombSpec, needs: Sequence[bool]) -> Gradients:
-    results = Gradients(
-        torch.empty_like(x, memory_format=result_format(x, weight)) if needs[0] else None,
-        torch.empty_like(weight, memory_format=result_format(weight, weight)) if needs[1] else None,
-        weight.new_empty(weight.shape[0]) if needs[2] else None,
-    )
+    results = Gradients(*new_gradients(x, weight, needs))
+    # Strides are compiled in, and the output's layout is the one that `auto` has verified.
+    grad = grad.contiguous(memory_format=result_format(x, weight))
     if grad.numel() == 0:
         return Gradients(*(None if result is None else result.zero_() for result in results))
     run = _depthwise_backward if weight.shape[1] == 1 else _dense_backward

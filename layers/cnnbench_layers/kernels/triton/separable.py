@@ -16,10 +16,10 @@ from cnnbench_layers.kernels.triton.views import (
     INT32_REACH,
     channels_innermost,
     dense_filters,
-    new_output,
     view_of,
 )
 from cnnbench_layers.kernels.triton.windows import add_bias, convolve
+from cnnbench_layers.layout import new_output
 
 
 @triton.jit

@@ -6,9 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cnnbench_layers.geometry import Axis
-from cnnbench_layers.layout import result_format
-
 # The margin is for the lanes of a last, ragged tile, which count past the end.
 INT32_REACH = 2**31 - 2**20
 VECTOR_BYTES = 16
@@ -56,8 +53,3 @@ def channels_innermost(tensor: Tensor) -> Tensor:
 def dense_filters(weight: Tensor) -> Tensor:
     """The weight with each filter as one run of (tap row, tap column, input channel)."""
     return weight.contiguous(memory_format=torch.channels_last)
-
-
-def new_output(x: Tensor, weight: Tensor, rows: Axis, cols: Axis) -> Tensor:
-    shape = (x.shape[0], weight.shape[0], rows.output(x.shape[2]), cols.output(x.shape[3]))
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=result_format(x, weight))
