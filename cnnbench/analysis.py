@@ -55,6 +55,10 @@ def verdict(speedup: Interval) -> str:
     return "slower" if speedup.high < 1 / SMALLEST_DIFFERENCE else "no clear difference"
 
 
+def is_uncertain(speedup: Interval) -> bool:
+    return speedup.high > 1.1 * speedup.value
+
+
 def is_busy(load: float | None) -> bool:
     return load is not None and load > BUSY_LOAD
 
@@ -65,6 +69,8 @@ def race_warnings(race: Race) -> list[str]:
         warnings.append("The machine was busy with other work, which can change a ratio. Repeat when it is idle.")
     if not race.settled:
         warnings.append("Times had not settled: they drifted by over 10% while sampling. Measure again.")
+    if is_uncertain(paired_speedup(race.baseline, race.candidate)):
+        warnings.append("A speed-up is uncertain by more than 10%. Measure again before quoting it.")
     if race.throttled_kept:
         warnings.append("The GPU was throttled almost throughout, so the throttled samples were kept.")
     elif race.throttled_pairs:
@@ -106,9 +112,9 @@ class Performance:
 
     def overhead_s(self, result: LayerResult) -> float:
         """Time that goes into starting kernels."""
-        between = 0.0 if self.kernel_s is None else max(0.0, self.seconds - self.kernel_s)
         if result.settings.device == "cpu":  # an operator's own time includes its dispatch
-            return min(self.seconds, max(between, (self.launches or 1) * self.peaks.call_s))
+            return min(self.seconds, (self.launches or 1) * self.peaks.call_s)
+        between = 0.0 if self.kernel_s is None else max(0.0, self.seconds - self.kernel_s)
         # Kernels are profiled with a warm L2, so after a flush the difference is not overhead.
         return between if result.mode.l2 == "warm" else 0.0
 
@@ -144,12 +150,15 @@ class Comparison:
         if reached > 1:
             return f"It passes the counted ratio only because the baseline is less efficient: {rates}."
 
+        gap = f"It reaches {reached:.0%} of the counted ratio, mainly because of"
+        if base.overhead_s(self.result) > 0.25 * base.seconds:
+            return f"{gap} launch overhead: the layer is too small for its arithmetic to decide."
+
         # Split the time above the counted ideal into three parts, and name the largest.
         ideal = base.seconds / counted
         memory = min(own.seconds, base.seconds / self.roofline) - ideal
         overhead = own.overhead_s(self.result) - base.overhead_s(self.result) / counted
         efficiency = own.seconds - ideal - memory - max(overhead, 0)
-        gap = f"It reaches {reached:.0%} of the counted ratio, mainly because of"
         if overhead > max(memory, efficiency) and own.overhead_s(self.result) > 0.2 * own.seconds:
             share = own.overhead_s(self.result) / own.seconds
             return f"{gap} launch overhead, about {share:.0%} of its time."

@@ -109,7 +109,8 @@ def _measure(case: Case, device: torch.device) -> Measurement:
     baseline = Entrant(case, stock.name, stock.cost(work), stock.build(work.conv))
     # Against itself, a layer must not win or lose by a different layout.
     baseline.keep(candidate.layout if candidate.name == "standard" else timing.fastest(baseline.calls, clock))
-    race = timing.race(lambda: _fresh_pair(baseline, candidate), clock, settings.seconds, throttled=card.throttled)
+    seconds = settings.seconds * (3 if case.pass_name == "train" else 1)  # three times the work, as many pairs
+    race = timing.race(lambda: _fresh_pair(baseline, candidate), clock, seconds, throttled=card.throttled)
     telemetry = card.telemetry()
     sides = [
         _examine(case, entrant, median_time(times), device)

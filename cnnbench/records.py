@@ -62,7 +62,7 @@ class Settings:
     dtype: str
     threads: int
     tf32: bool
-    seconds: float  # the limit on one comparison's sampling
+    seconds: float  # the limit on one comparison's sampling; a layer's training pass gets three times this
     seed: int = 0
     energy: bool = False
 

@@ -99,9 +99,7 @@ def _learns(network: Network, data: Data, recipe: Recipe, settings: Settings) ->
         images = torch.randn(recipe.batch, *data.shape, device=device).contiguous(memory_format=torch.channels_last)
         batch = images, torch.arange(recipe.batch, device=device) % 3
         losses = [learner.step(batch, recipe.lr).item() for _ in range(20)]
-    return _require(
-        losses[-1] < 0.7 * losses[0], f"the loss on one batch goes from {losses[0]:.2f} to {losses[-1]:.2f}"
-    )
+    return _require(losses[-1] < 0.7 * losses[0], f"loss from {losses[0]:.2f} to {losses[-1]:.2f}")
 
 
 def _verify(cases: list[Case]) -> str:

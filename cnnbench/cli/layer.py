@@ -60,7 +60,9 @@ def command(
     launch: Annotated[Launch, typer.Option(help="CUDA: time eager calls or graph replays.")] = Launch.eager,
     l2: Annotated[L2, typer.Option(help="CUDA: leave L2 warm, or flush it before each call.")] = L2.warm,
     energy: Annotated[bool, typer.Option("--energy", help="CUDA: measure energy per call (4 s more a row).")] = False,
-    seconds: Annotated[float, typer.Option(metavar="S", help="The most sampling for one row.")] = 1.5,
+    seconds: Annotated[
+        float, typer.Option(metavar="S", help="The most sampling for a forward row; train gets 3x.")
+    ] = 1.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Of inputs and weights.")] = 0,
     kernels: options.KernelsOption = False,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace.")] = None,

@@ -29,7 +29,7 @@ def command(
     tf32: options.Tf32Option = None,
     seconds: Annotated[
         float, typer.Option(metavar="S", help="Sampling for a layer; a total gets four times that.")
-    ] = 0.4,
+    ] = 0.3,
     format_name: options.FormatOption = options.Format.table,
     export: options.ExportOption = None,
 ) -> None:

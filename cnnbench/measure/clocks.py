@@ -8,9 +8,13 @@ from typing import Protocol
 
 import torch
 
+from cnnbench.measure.allocator import avoidable_faults
 from cnnbench.records import Mode
 
 Call = Callable[[], object]
+
+FAULT_S = 1e-6  # about what a page fault costs
+ATTEMPTS = 8
 
 
 @contextmanager
@@ -36,8 +40,8 @@ class Clock(Protocol):
 
 
 class HostClock:
-    def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
-        self._now = now
+    def __init__(self, now: Callable[[], float] = time.perf_counter, faults: Callable[[], int] = lambda: 0) -> None:
+        self._now, self._faults = now, faults
 
     def now(self) -> float:
         return self._now()
@@ -46,10 +50,15 @@ class HostClock:
         return call
 
     def seconds(self, call: Call, repeats: int) -> float:
-        start = self._now()
-        for _ in range(repeats):
-            call()
-        return (self._now() - start) / repeats
+        """A sample in which the heap had to grow is taken again: that happens a few times, and to either side."""
+        for _ in range(ATTEMPTS):
+            faults, start = self._faults(), self._now()
+            for _ in range(repeats):
+                call()
+            elapsed = self._now() - start
+            if (self._faults() - faults) * FAULT_S <= 0.02 * elapsed:
+                break
+        return elapsed / repeats
 
 
 class CudaClock(HostClock):
@@ -106,7 +115,7 @@ class GraphReplay:
 
 
 def clock_for(device: torch.device, mode: Mode = Mode()) -> Clock:  # noqa: B008
-    return CudaClock(mode) if device.type == "cuda" else HostClock()
+    return CudaClock(mode) if device.type == "cuda" else HostClock(faults=avoidable_faults)
 
 
 def synchronize(device: torch.device) -> None:

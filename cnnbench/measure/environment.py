@@ -1,7 +1,5 @@
 """Chooses the device, applies the settings that a measurement depends on, and describes the machine."""
 
-import ctypes
-import functools
 import importlib.metadata
 import os
 import platform
@@ -17,12 +15,11 @@ import torch
 
 import cnnbench
 from cnnbench.errors import BadInput
+from cnnbench.measure.allocator import keep_freed_memory
 from cnnbench.measure.load import usable_cores
 from cnnbench.measure.telemetry import Card
 from cnnbench.records import Machine, Profile, Settings
 from cnnbench_layers import choosing_for_graphs
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def resolve_settings(device: str, dtype: str, threads: int | None, tf32: bool | None, **more: Any) -> Settings:
@@ -53,15 +50,6 @@ def _resolve_device(name: str) -> str:
     if index >= count:
         raise BadInput(f"Device {name} is not available: the last visible GPU is cuda:{count - 1}.")
     return f"cuda:{index}"
-
-
-@functools.cache
-def keep_freed_memory() -> bool:
-    """Stop glibc from returning large blocks to the system, after which every call faults them in again."""
-    if platform.libc_ver()[0] != "glibc":
-        return False
-    mallopt = ctypes.CDLL(None).mallopt
-    return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))
 
 
 @contextmanager

@@ -15,8 +15,8 @@ Key = TypeVar("Key")
 Pairs = list[tuple[float, float]]
 
 SAMPLE_S = 0.002  # shorter calls are repeated within a sample
-BLOCK_S = 0.08
 FEWEST_BLOCKS = 10
+LONGEST_BLOCK_S = 0.25
 TIGHT_ENOUGH = 1.005  # the interval's upper end over the estimate
 WARM_UP_S, LONGEST_WARM_UP_S = 0.1, 1.0
 SLOW_CALL_S = 0.25  # beyond this, caches and placement no longer matter
@@ -73,6 +73,8 @@ def race(
     everything: list[Pairs] = []
     clean: list[Pairs] = []
     load, deadline = LoadMeter(), clock.now() + seconds
+    # Ten blocks take most of a short limit. Under a long one they stay short enough to stop early.
+    block_s = min(0.8 * seconds / FEWEST_BLOCKS, LONGEST_BLOCK_S)
     with no_collection():
         while len(everything) < FEWEST_BLOCKS or (clock.now() < deadline and not _tight(clean)):
             if everything and max(estimates) < SLOW_CALL_S:
@@ -80,7 +82,7 @@ def race(
                 for call in calls:
                     clock.seconds(call, 1)
             start, block, kept = clock.now(), Pairs(), Pairs()
-            while not block or clock.now() - start < min(BLOCK_S, seconds / FEWEST_BLOCKS):
+            while not block or clock.now() - start < block_s:
                 times = {side: clock.seconds(calls[side], repeats[side]) for side in order.sample((0, 1), 2)}
                 block.append((times[0], times[1]))
                 if not throttled():

@@ -89,8 +89,9 @@ def _row(result: LayerResult) -> Row | None:
 
 def document(profile: Profile, kernels: bool = False) -> Document:
     blocks = [*sections(profile.layers, profile.machine, kernels), provenance(profile, METHOD)]
-    names = ", ".join(dict.fromkeys(result.filter for result in profile.layers))
-    return Document(f"cnnbench layer: {names}", blocks, [data_row(result) for result in profile.layers])
+    names = dict.fromkeys(result.filter for result in profile.layers)
+    subject = ", ".join(names) if len(names) <= 4 else f"{len(names)} filters"
+    return Document(f"cnnbench layer: {subject}", blocks, [data_row(result) for result in profile.layers])
 
 
 def sections(results: Sequence[LayerResult], machine: Machine, kernels: bool, brief: bool = False) -> Iterator[Block]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cnnbench.analysis import Interval, compared, median_time, paired_speedup, race_warnings, verdict
+from cnnbench.analysis import Interval, compared, is_uncertain, median_time, paired_speedup, race_warnings, verdict
 from cnnbench.records import ModelLayer, Profile, Study, Total, Whole
 from cnnbench.report.document import (
     MISSING,
@@ -28,7 +28,7 @@ from cnnbench.report.machine import device_line, provenance
 METHOD = (
     "Totals are whole passes that alternate with the original model's, each in its faster layout; train is forward, "
     "backward and an SGD update of every weight. The limit is the speed-up if the replaced layers took no time, "
-    "estimated from their times alone. Accuracy is not measured here."
+    "estimated from their times alone. A ? marks a ratio uncertain by over 10%. Accuracy is not measured here."
 )
 
 
@@ -181,7 +181,9 @@ def _group_row(study: Study, layers: list[ModelLayer]) -> list[str] | None:
         "/".join(abbreviated(side.side.macs) for side in sides),
         "/".join(fixed(side.seconds * 1e3, 2 if side.seconds < 0.01 else 1) for side in sides),
         "/".join(fixed(scaled(side.side.peak_bytes, 2**-20), 1) for side in sides),
-        ("*" if study.plan.get(first.name) == first.filter else "") + fixed(found.measured.value),
+        ("*" if study.plan.get(first.name) == first.filter else "")
+        + fixed(found.measured.value)
+        + "?" * is_uncertain(found.measured),
     ]
 
 

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor
 
-from cnnbench.measure.environment import keep_freed_memory
+from cnnbench.measure.allocator import keep_freed_memory
 from cnnbench.models.lenet import INPUT_SHAPE, VARIANTS, LeNet
 
 IMAGES, TRAINING_BATCH, INFERENCE_BATCH = 60_000, 128, 1_000

@@ -69,10 +69,23 @@ def test_intervals_cover_on_a_drifting_clock_with_bursts():
 
 def test_sampling_stops_at_the_limit_or_when_tight():
     noisy, quiet, noise = Simulation(), Simulation(), random.Random(0)
-    noisy.race(*[lambda: 0.005 * noise.lognormvariate(0, 0.5)] * 2, seconds=3)
-    quiet.race(*[lambda: 0.005] * 2, seconds=3)
-    assert 3 < noisy.time < 4.3
-    assert quiet.time < 1.2
+    noisy.race(*[lambda: 0.005 * noise.lognormvariate(0, 0.5)] * 2, seconds=10)
+    quiet.race(*[lambda: 0.005] * 2, seconds=10)
+    assert 10 < noisy.time < 10.6
+    assert quiet.time < 3
+
+
+def test_page_faults_from_a_growing_heap_do_not_flatter_the_other_side():
+    world, state = Simulation(), {"calls": 0, "faults": 0}
+
+    def baseline():
+        state["calls"] += 1
+        faulting = state["calls"] % 7 < 5
+        state["faults"] += 25_000 * faulting
+        return 0.135 if faulting else 0.0035
+
+    world.clock = clocks.HostClock(lambda: world.time, lambda: state["faults"])
+    assert speedup(world.race(baseline, lambda: 0.007)).value == pytest.approx(0.5)
 
 
 def test_the_faster_layout_is_chosen():
