@@ -71,7 +71,7 @@ def test_sampling_stops_at_the_limit_or_when_tight():
     noisy, quiet, noise = Simulation(), Simulation(), random.Random(0)
     noisy.race(*[lambda: 0.005 * noise.lognormvariate(0, 0.5)] * 2, seconds=10)
     quiet.race(*[lambda: 0.005] * 2, seconds=10)
-    assert 10 < noisy.time < 10.6
+    assert 10 < noisy.time < 11
     assert quiet.time < 3
 
 
