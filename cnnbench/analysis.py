@@ -133,12 +133,12 @@ class Comparison:
         self.measured = paired_speedup(race.baseline, race.candidate)
         self.verdict = verdict(self.measured)
         self.counted = self.baseline.flops / self.candidate.flops if self.candidate.flops else None
-        self.roofline = self.baseline.roofline_s / self.candidate.roofline_s
+        self.roofline = self.counted and self.baseline.roofline_s / self.candidate.roofline_s
 
     def cause(self) -> str:
         """One sentence on what most separates the measured ratio from the counted one."""
         base, own, counted = self.baseline, self.candidate, self.counted
-        if counted is None:
+        if counted is None or self.roofline is None:
             return "It has no counted operations."
         reached = self.measured.value / counted
         rates = f"it runs at {own.share_of_peak:.0%} of the peak rate and the baseline at {base.share_of_peak:.0%}"

@@ -44,7 +44,7 @@ def own_filter(reference: str, claimed: float | None, work: Workload, settings: 
     """Runs the module once, to learn what it replaces and what it costs."""
     device, full = torch.device(settings.device), costs.output_size(costs.axes_of(work.conv), work.size)
     halved = full[0] // 2, full[1] // 2
-    with usercode.explained(f"Running {reference}"):
+    with usercode.explained(f"Running {reference}", "It must take one tensor, and leave that tensor unchanged."):
         call = random_call(_build(reference, work.conv), work, full, "forward", device, settings.dtype)
         (y,) = call()
         shapes = [(work.batch, work.conv.cout, *size) for size in (full, halved)]

@@ -313,6 +313,7 @@ class Whole:
 class Total:
     filter: str  # or "plan"
     pass_name: Pass
+    replaced: dict[str, str]  # layers and their filters
     whole: Whole
     race: Race  # against the original model
 

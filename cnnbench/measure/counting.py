@@ -3,6 +3,8 @@
 import importlib.util
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,8 +16,25 @@ from cnnbench.measure.clocks import Call
 from cnnbench.measure.trace import does_work
 from cnnbench_layers.surgery import copy_of
 
+aten = torch.ops.aten
 # What fvcore counts besides convolutions and matrix products.
 _NOT_PRODUCTS = ("batch_norm", "group_norm", "layer_norm", "instance_norm", "upsample", "adaptive_avg", "grid_sampler")
+# Torch has formulas only for the CUDA forms: (that operator, how many leading arguments it needs).
+_CPU_ATTENTION = {
+    aten._scaled_dot_product_flash_attention_for_cpu: (aten._scaled_dot_product_flash_attention, 3),
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: (aten._scaled_dot_product_flash_attention_backward, 4),
+}
+
+
+@contextmanager
+def _transformers_unfused() -> Iterator[None]:
+    """In inference a Transformer layer runs as one operator, which hides its matrix products."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
 
 
 class _Counter(TorchDispatchMode):
@@ -32,9 +51,12 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, operator = func(*args, **(kwargs or {})), func.overloadpacket
-        if operator is torch.ops.aten.convolution_backward:  # torch counts the weight's `groups` times over
+        if operator is aten.convolution_backward:  # torch counts the weight's `groups` times over
             (grad, x, weight), transposed, wanted = args[:3], args[7], args[10]
             self.macs += (x if transposed else grad).numel() * math.prod(weight.shape[1:]) * sum(wanted[:2])
+        elif operator in _CPU_ATTENTION:
+            like, tensors = _CPU_ATTENTION[operator]
+            self.macs += flop_registry[like](*args[:tensors], out_val=result) // 2
         elif operator in flop_registry:
             self.macs += flop_registry[operator](*args, **(kwargs or {}), out_val=result) // 2
         elif does_work(func._schema.name):
@@ -44,7 +66,7 @@ class _Counter(TorchDispatchMode):
 
 def executed_macs(call: Call) -> tuple[int, list[str]]:
     """MACs in convolutions and matrix products, and the names of the operators that no formula covers."""
-    with _Counter() as counter:
+    with _transformers_unfused(), _Counter() as counter:
         call()
     return counter.macs, sorted(counter.uncounted)
 
@@ -66,7 +88,7 @@ def fvcore_macs(module: nn.Module, x: Tensor, masked: bool = False) -> int | Non
     if importlib.util.find_spec("fvcore") is None:
         return None
     module = module if masked else on_stock_operators(module)
-    with warnings.catch_warnings(), torch.no_grad():
+    with warnings.catch_warnings(), torch.no_grad(), _transformers_unfused():
         warnings.simplefilter("ignore")  # it relies on deprecated tracing
         from fvcore.nn import FlopCountAnalysis
         from fvcore.nn.jit_handles import conv_flop_count, get_shape

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cnnbench import usercode
 from cnnbench.errors import BadInput
 from cnnbench.filters import FILTERS
 from cnnbench.measure.counting import executed_macs, on_stock_operators
@@ -67,7 +68,7 @@ def build(network: Network, shape: Shape, classes: int) -> nn.Module:
 
 def _converted(network: Network, shape: Shape, classes: int) -> nn.Module:
     if ":" in network.model:
-        model = sources.build(network.model, classes)
+        model = sources.materialised(sources.build(network.model, classes), shape)
     else:
         model = build(dataclasses.replace(network, filter="standard", plan=(), weights=None), shape, classes)
     if network.weights:
@@ -83,8 +84,11 @@ def _converted(network: Network, shape: Shape, classes: int) -> nn.Module:
 def original(source: str, classes: int | None, weights: Path | None, shape: Any) -> tuple[nn.Module, Any]:
     """A model with standard convolutions, and the shape of an image for it: the given one, or else its usual one."""
     if ":" in source:
+        if classes and ".py" in source and not usercode.accepted(usercode.load_factory(source), {"num_classes": 0}):
+            raise BadInput(f"{source} takes no num_classes argument, so --classes cannot apply.")
         model = sources.build(source, classes)
         shape = shape or sources.usual_input(model)
+        sources.materialised(model, shape)
     else:
         usual = published_size(PRESETS[source].dataset)
         shape = shape or usual.shape

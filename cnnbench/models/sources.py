@@ -3,7 +3,7 @@
 import difflib
 import importlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,14 @@ def build(source: str, classes: int | None) -> nn.Module:
             {"weights_backbone": None} if builder.__module__.split(".")[2] in ("segmentation", "detection") else {}
         )
         return builder(**options)
+
+
+def materialised(model: nn.Module, shape: Sequence[int]) -> nn.Module:
+    """On the CPU, and with any lazy layers given their weights by one image of this shape."""
+    if any(map(nn.parameter.is_lazy, model.cpu().parameters())):
+        with usercode.explained("Running the model", "If the shape is wrong, set --input."), torch.no_grad():
+            model.eval()(torch.zeros(1, *shape))
+    return model
 
 
 def usual_input(model: nn.Module) -> tuple[int, ...]:

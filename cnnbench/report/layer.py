@@ -46,8 +46,8 @@ METRICS = {
     for metric in (
         Metric("layout", "layout", lambda p: p.side.layout, {"channels-first": "NCHW", "channels-last": "NHWC"}.get),  # type: ignore[arg-type]
         Metric("params", "parameters", lambda p: p.side.params, exact),
-        Metric("macs", "MACs", lambda p: p.side.macs, exact),
-        Metric("flops", "FLOPs", lambda p: p.flops, exact),
+        Metric("macs", "MACs", lambda p: p.side.macs or None, exact),
+        Metric("flops", "FLOPs", lambda p: p.flops or None, exact),
         Metric("executed_macs", "executed MACs", lambda p: p.side.executed_macs, exact),
         Metric("fvcore_macs", "fvcore MACs", lambda p: p.side.fvcore_macs, exact),
         Metric("time_ms", "time, ms", lambda p: p.seconds * 1e3),
@@ -59,8 +59,8 @@ METRICS = {
         ),
         Metric("launches", "launches", lambda p: p.launches, exact),
         Metric("peak_bytes", "peak MiB", lambda p: p.side.peak_bytes, lambda v: significant(scaled(v, 2**-20))),
-        Metric("gflops", "GFLOP/s", lambda p: p.flops_per_s / 1e9),
-        Metric("percent_of_peak", "% of peak", lambda p: p.share_of_peak * 100, exact),
+        Metric("gflops", "GFLOP/s", lambda p: p.flops_per_s / 1e9 or None),
+        Metric("percent_of_peak", "% of peak", lambda p: p.share_of_peak * 100 or None, exact),
         Metric("energy_j", "energy, mJ", lambda p: p.side.energy_j, lambda v: significant(scaled(v, 1e3))),
         Metric("first_call_s", "first call, s", lambda p: p.side.first_call_s, fixed),
     )
@@ -183,6 +183,8 @@ def _problems(results: list[LayerResult], rows: list[Row]) -> Iterator[str]:
             if side.fvcore_macs not in (None, side.executed_macs) and side.impl != "triton":
                 yield f"{side.name} executes {side.executed_macs:,} MACs, but fvcore counts {side.fvcore_macs:,}."
         claim, baseline, own = row.result.claim, row.measurement.baseline, row.measurement.candidate
+        if row.measurement.error is None and not own.executed_macs:
+            yield f"{own.name} has no count, and no claim can be checked: it runs only {', '.join(own.uncounted)}."
         if claim and claim.source == USERS_CLAIM and own.executed_macs * claim.speedup > 1.02 * baseline.executed_macs:
             yield (
                 f"{row.label} executes more than it claims: {own.executed_macs:,} MACs, where a speed-up of "

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from cnnbench.analysis import Interval, compared, is_uncertain, median_time, paired_speedup, race_warnings, verdict
+from cnnbench.analysis import Interval, compared, is_uncertain, median_time, paired_speedup, race_warnings
 from cnnbench.records import ModelLayer, Profile, Study, Total, Whole
 from cnnbench.report.document import (
     MISSING,
@@ -45,9 +45,8 @@ class Outcome:
 
     @property
     def replaced(self) -> list[ModelLayer]:
-        name, plan = self.total.filter, self.study.plan
-        layers = (x for x in self.study.layers if x.pass_name == self.total.pass_name and x.result is not None)
-        return [x for x in layers if x.filter == (plan.get(x.name) if name == "plan" else name)]
+        layers = (layer for layer in self.study.layers if layer.pass_name == self.total.pass_name)
+        return [layer for layer in layers if self.total.replaced.get(layer.name) == layer.filter]
 
     @property
     def speedup(self) -> Interval:
@@ -59,12 +58,12 @@ class Outcome:
 
     @property
     def limit(self) -> float | None:
-        """None if the layers, timed alone, account for nearly all of the total: the estimate then means nothing."""
-        found = [(layer.calls, compared(self.study.result_of(layer))) for layer in self.replaced]
-        share = sum(calls * each.baseline.seconds for calls, each in found if each) / median_time(
-            self.total.race.baseline
-        )
-        return 1 / (1 - share) if 0 < share < 0.95 else None
+        """The speed-up if the replaced layers took no time. None where their times alone cannot tell."""
+        found = [(x.calls, each.baseline) for x in self.replaced if (each := compared(self.study.result_of(x)))]
+        if any(baseline.side.name != "conv" for _, baseline in found):
+            return None  # a filter that subsamples also shrinks what lies between it and the pooling
+        share = sum(calls * baseline.seconds for calls, baseline in found) / median_time(self.total.race.baseline)
+        return 1 / (1 - share) if 0 < share < 0.95 and self.speedup.low < 1 / (1 - share) else None
 
 
 def document(profile: Profile, kernels: bool = False) -> Document:
@@ -130,16 +129,13 @@ def _mib(size: int | None) -> str:
 
 def _recommendation(study: Study, outcomes: list[Outcome]) -> Iterator[str]:
     if not study.plan:
-        yield "Replace nothing: no layer is at least 10% faster in every measured pass on this device."
+        yield "Replace nothing. A plan needs layers that save MACs and 10% of their time, and a faster whole model."
         return
     counts = " and ".join(f"{count} with {name}" for name, count in Counter(study.plan.values()).items())
     yield f"Of {len({layer.name for layer in study.layers})} convolutions, replace {counts} (marked * below)."
-    whole_plan = [o for o in outcomes if o.replaced and all(study.plan.get(x.name) == x.filter for x in o.replaced)]
-    for pass_name in study.baselines:
-        if found := [o for o in whole_plan if o.total.pass_name == pass_name]:
-            speedup = max(found, key=lambda o: len(o.replaced)).speedup
-            figures = f"{speedup.value:.2f} ({interval(speedup)})"
-            yield f"With that plan, the whole {pass_name} pass: {verdict(speedup)}, {figures}."
+    for outcome in (outcome for outcome in outcomes if outcome.total.replaced == study.plan):
+        figures = f"{outcome.speedup.value:.2f} times as fast ({interval(outcome.speedup)})"
+        yield f"With that plan the whole {outcome.total.pass_name} pass is {figures}."
     yield "A converted model needs training. `--plan FILE` saves this plan for `convert` and `cnnbench train`."
 
 

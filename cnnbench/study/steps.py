@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from cnnbench.errors import BadInput
+from cnnbench.measure.memory import is_out_of_memory
 from cnnbench.models.sources import tensors_in
 from cnnbench.operands import LAYOUTS
 from cnnbench.records import Pass
@@ -38,6 +40,8 @@ class ModelStep:
             with torch.no_grad():
                 return self.model(self.x)
         outputs = [output for output in tensors_in(self.model(self.x)) if output.requires_grad]
+        if not outputs:
+            raise BadInput("No output of the model has a gradient, so it has no training step.")
         torch.autograd.backward([output.square().mean() for output in outputs])
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -51,6 +55,8 @@ def in_each_layout(model: nn.Module, x: Tensor, pass_name: Pass) -> dict[str, Mo
     try:
         last = ModelStep(model, x, pass_name, "channels-last")
         last()
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         return steps
     return steps | {"channels-last": last}

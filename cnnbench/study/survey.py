@@ -1,13 +1,13 @@
 """Measures a model's layers one by one, chooses a plan from them, and measures the model end to end."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from cnnbench import usercode
-from cnnbench.analysis import Comparison, compared
+from cnnbench.analysis import Comparison, compared, paired_speedup, verdict
 from cnnbench.bench import run_case
 from cnnbench.cases import Case
 from cnnbench.errors import BadInput
@@ -28,6 +28,14 @@ PLAN = "plan"
 def pays(layer: ModelLayer, found: Comparison) -> bool:
     """A gain with no saving in MACs is the kernel's, and is no reason to give up accuracy."""
     return layer.macs < layer.baseline_macs and found.measured.low >= WORTHWHILE
+
+
+def gains(total: Total) -> bool:
+    return verdict(paired_speedup(total.race.baseline, total.race.candidate)) == "faster"
+
+
+def _assignment(layers: Iterable[ModelLayer]) -> dict[str, str]:
+    return {layer.name: layer.filter for layer in layers if layer.reason is None}
 
 
 class Survey:
@@ -63,10 +71,14 @@ class Survey:
                 self.notes.append(f"{name} can replace no layer of this model.")
         plan = self._plan(layers)
         planned = [layer for layer in layers if plan.get(layer.name) == layer.filter]
-        if plan and not any(
-            planned == [x for x in layers if x.filter == name and x.reason is None] for name in filters
-        ):
+        if plan and not any(_assignment(x for x in layers if x.filter == name) == plan for name in filters):
             totals += self._totals(PLAN, converted(self.model, plan)[0], planned, list(sites))
+        outcomes = [total for total in totals if total.replaced == plan]
+        if plan and not (outcomes and all(map(gains, outcomes))):
+            self.notes.append(
+                f"{len(plan)} layers are faster alone, but the whole model is not clearly faster with them."
+            )
+            plan = {}
         wholes = {pass_name: self._baseline(pass_name)[1] for pass_name in sites}
         return Study(
             self.source, tuple(self.x.shape), self.settings, wholes, totals, layers, self.results, plan, self.notes
@@ -89,12 +101,12 @@ class Survey:
     def _layer(self, filter: str, pass_name: Pass, site: Site, calls: int, reason: str | None) -> ModelLayer:
         macs, index = site.macs, None
         if reason is None:
-            case = Case(FILTERS[filter], "auto", pass_name, site.workload, self.settings)
+            case = Case(FILTERS[filter], "auto", site.pass_name, site.workload, self.settings)
             if case not in self._measured:
                 self.show(f"Measuring {site.layer}: {case.label}")
                 self._measured[case] = len(self.results)
                 self.results.append(run_case(case))
-            macs, index = case.filter.cost(site.workload).macs(site.workload, pass_name), self._measured[case]
+            macs, index = case.filter.cost(site.workload).macs(site.workload, site.pass_name), self._measured[case]
         return ModelLayer(site.layer, filter, pass_name, calls, calls * macs, calls * site.macs, index, reason)
 
     def _plan(self, layers: Sequence[ModelLayer]) -> dict[str, str]:
@@ -143,14 +155,15 @@ class Survey:
         for pass_name in passes:
             self.show(f"Measuring the whole model: {name}, {pass_name}")
             try:
-                totals.append(self._total(name, model, pass_name, [x for x in layers if x.pass_name == pass_name]))
+                totals.append(self._total(name, model, pass_name, layers))
             except BadInput as error:
                 self.notes.append(str(error))
         return totals
 
     def _total(self, name: str, model: nn.Module, pass_name: Pass, layers: Sequence[ModelLayer]) -> Total:
         baseline, before = self._baseline(pass_name)
-        saving = sum(layer.baseline_macs - layer.macs for layer in layers)
+        replaced = _assignment(layers)
+        saving = sum(layer.baseline_macs - layer.macs for layer in layers if layer.pass_name == pass_name)
         with usercode.explained(f"With {name} in place, the {pass_name} pass"):
             step, device = self._ready(model, pass_name), self.x.device
             whole = self._whole(step, lambda executed: before.macs - saving if layers else executed)
@@ -158,7 +171,7 @@ class Survey:
             race = timing.race(
                 lambda: (baseline, step), clock_for(device), seconds, throttled=card_of(device).throttled
             )
-        return Total(name, pass_name, whole, race)
+        return Total(name, pass_name, replaced, whole, race)
 
 
 def random_input(shape: Sequence[int], settings: Settings) -> Tensor:

@@ -1,10 +1,10 @@
 """`convert`: a model with other filters in place of its convolutions."""
 
-import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +15,7 @@ from cnnbench_layers.dataflow import NOT_REMOVABLE, Chain, DataFlow, Step
 from cnnbench_layers.geometry import check_choice
 from cnnbench_layers.plans import read_plan
 from cnnbench_layers.starting_points import ALIASES, STARTING_POINTS, Derived, replacement_for
-from cnnbench_layers.surgery import Change, Report, copy_of, irregularity, owners, swap
+from cnnbench_layers.surgery import INSPECTED, Change, Report, copy_of, irregularity, is_inspected, owners, swap
 
 Plan = str | os.PathLike[str] | Mapping[str, str]
 Selection = str | Iterable[str] | Callable[[str, nn.Conv2d], bool]
@@ -47,7 +47,7 @@ def convert(
     model = copy_of(model)
     convolutions = {name: module for name, module in model.named_modules() if isinstance(module, nn.Conv2d)}
     wanted, reasons = _choose(model, convolutions, filter, layers)
-    reasons |= {name: reason for name in wanted if (reason := _obstacle(convolutions[name], wanted[name]))}
+    reasons |= {name: reason for name in wanted if (reason := _obstacle(model, name, wanted[name]))}
     flow, chains = _poolings(
         model, [n for n in wanted if n not in reasons and STARTING_POINTS[wanted[n]].pools], reasons
     )
@@ -64,7 +64,7 @@ def convert(
             break
         reasons |= stranded
 
-    replacements = _replacements(chosen)
+    replacements = _replacements(model, chosen)
     for name in convolutions if report else ():
         assert report is not None
         if name in reasons:
@@ -119,9 +119,14 @@ def _selected(layers: Selection, names: dict[str, str], convolutions: dict[str, 
     return selected
 
 
-def _obstacle(conv: nn.Conv2d, filter: str) -> str | None:
+def _obstacle(model: nn.Module, name: str, filter: str) -> str | None:
+    conv: Any = model.get_submodule(name)
     if reason := irregularity(conv, nn.Conv2d):
         return reason
+    if filter != "comb" and is_inspected(model, name):  # comb has a convolution's attributes
+        return INSPECTED
+    if next(conv.buffers(), None) is not None or any(map(nn.parameter.is_lazy, conv.parameters())):
+        return "it has buffers of its own, or no weights yet"
     if conv.padding_mode != "zeros":
         return f"it pads by {conv.padding_mode}, not with zeros"
     if STARTING_POINTS[filter].pools and conv.stride + conv.dilation != (1, 1, 1, 1):
@@ -149,10 +154,12 @@ def _breaks_a_tie(conv: nn.Conv2d, chosen: Mapping[nn.Conv2d, str], holders: dic
     return any(not isinstance(other, nn.Conv2d) or chosen.get(other) != chosen[conv] for other in holders[conv.weight])
 
 
-def _replacements(chosen: Mapping[nn.Conv2d, str]) -> dict[nn.Module, nn.Module]:
+def _replacements(model: nn.Module, chosen: Mapping[nn.Conv2d, str]) -> dict[nn.Module, nn.Module]:
     derived: Derived = {}
     replacements: dict[nn.Module, nn.Module] = {c: replacement_for(c, name, derived) for c, name in chosen.items()}
-    combs = [layer for layer in replacements.values() if isinstance(layer, CombConv2d)]
-    for layer, phase in zip(combs, itertools.cycle((0, 1))):
-        layer.phase = phase
+    phase = 0
+    for module in model.modules():  # comb layers that were there already keep their phase, and set the next
+        if isinstance(layer := replacements.get(module, module), CombConv2d):
+            layer.phase = layer.phase if layer is module else phase
+            phase = 1 - layer.phase
     return replacements

@@ -3,7 +3,6 @@
 The model is traced symbolically, in training and in evaluation mode, so the answer holds for every input.
 """
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -14,7 +13,8 @@ from torch import fx, nn
 
 from cnnbench_layers.geometry import pair
 from cnnbench_layers.subsampling import Subsampling2d
-from cnnbench_layers.surgery import copy_of, has_hooks, swap
+from cnnbench_layers.surgery import INSPECTED, has_hooks, is_inspected, swap
+from cnnbench_layers.tracing import Untraceable, trace, traceable_parts
 
 _POOL_ARGUMENTS = {
     "mean": ("input", "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"),
@@ -41,30 +41,16 @@ class Chain(NamedTuple):
         return (*self.between, self.pool) if whole else (self.pool,)
 
 
-class _Tracer(fx.Tracer):
-    proxy_buffer_attributes = True
-
-    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        ours = type(module).__module__.startswith("cnnbench_layers.")
-        return ours or isinstance(module, nn.Conv2d | nn.BatchNorm2d) or super().is_leaf_module(module, name)
-
-
 class DataFlow:
     def __init__(self, model: nn.Module) -> None:
         self.model, self.modules = model, dict(model.named_modules(remove_duplicate=False))
-        self.graphs: list[fx.Graph] = []
         self.obstacle: str | None = None
-        if any(p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-               for p in inspect.signature(model.forward).parameters.values()):  # fmt: skip
-            self.obstacle = "the model's forward has optional arguments, which may change its data flow"
-            return
-        probe = copy_of(model)  # tracing runs the user's code, which may store things on the model
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                self.graphs = [_Tracer().trace(probe.train(mode)) for mode in (True, False)]
-        except Exception as error:  # the user's code can raise anything on a symbolic input
-            self.obstacle = f"the model's data flow cannot be traced ({' '.join(str(error).split())[:120]})"
+            self.traces = [trace(model, "")]
+        except Untraceable as error:
+            self.obstacle = f"the model's forward cannot be traced ({error})"
+            self.traces = list(traceable_parts(model))
+        self.graphs = [graph for each in self.traces for graph in each.graphs]
 
     def _calls(self, name: str, graph: fx.Graph) -> list[fx.Node]:
         return [node for node in graph.nodes if node.op == "call_module" and node.target == name]
@@ -74,31 +60,34 @@ class DataFlow:
 
     def chain(self, name: str, may_cross: Callable[[Step], bool]) -> Chain | str:
         """The way from this convolution to its pooling, or why there is none."""
-        if self.obstacle:
-            return self.obstacle
         found = {self._follow(name, call, may_cross) for graph in self.graphs for call in self._calls(name, graph)}
         if len(found) != 1:
-            return "its uses lead to different places" if found else "the model's forward does not call it directly"
+            return "its uses lead to different places" if found else self.obstacle or "the model does not call it"
         chain = found.pop()
         return chain if isinstance(chain, str) else self._entanglement(chain) or chain
 
     def _follow(self, name: str, node: fx.Node, may_cross: Callable[[Step], bool]) -> Chain | str:
         between: list[Step] = []
-        while len(node.users) == 1:
+        while len(node.users) == 1 and not any(node in each.stored for each in self.traces):
             (node,) = node.users
             step = self._step(node)
             if len(node.all_input_nodes) == 1 and (kind := _pooling_kind(node, step.module)):
                 return Chain(name, tuple(between), step, kind)
             if len(node.all_input_nodes) != 1 or not may_cross(step):
-                return "its output does not go straight to a 2x2 pooling"
+                return "its output does not go straight to a plain 2x2 pooling"
             between.append(step)
         return "its output is used in several places"
 
     def _entanglement(self, chain: Chain) -> str | None:
         names = [chain.conv, *(step.target for step in chain.steps(whole=True) if step.module is not None)]
         read = {str(node.target) for graph in self.graphs for node in graph.nodes if node.op == "get_attr"}
-        if any(f"{attribute}.".startswith(f"{name}.") for name in names for attribute in read):
-            return "the model also reads its parameters directly"
+        if any(f"{attribute}.".startswith(f"{name}.") for name in names for attribute in read) or any(
+            is_inspected(self.model, name) for name in names
+        ):
+            return INSPECTED
+        held = list(self.modules.values())
+        if self.obstacle and any(held.count(self.modules[name]) > 1 for name in names):
+            return self.obstacle  # it may also be called from where no trace reaches
         hooked = [f"{name}." for name, module in self.modules.items() if has_hooks(module)]
         if any(f"{name}.".startswith(prefix) for name in names for prefix in hooked):
             return "a hook would see a changed value"
@@ -129,9 +118,7 @@ class DataFlow:
 
     def removable(self, chains: list[Chain], whole: bool) -> list[Chain]:
         """Of these, the chains whose pooling (with `whole`, all of whose steps) `remove` can take out."""
-        # A rewritten forward is fixed to one mode, and calls no container's hooks. Tensors that the forward makes
-        # would be frozen into it; tracing names them anew each time, so they too make the graphs differ.
-        if not chains or (str(self.graphs[0]) == str(self.graphs[1]) and not any(map(has_hooks, self.model.modules()))):
+        if all(each.replayable for each in self.traces):
             return chains
         while stuck := self._needing_rewrite(chains, whole):
             chains = [chain for chain in chains if chain not in stuck]
@@ -144,17 +131,28 @@ class DataFlow:
             return swap(
                 self.model, {s.module: nn.Identity().train(s.module.training) for s in steps if s.module is not None}
             )
+        warnings.warn(
+            f"a pooling could only be removed by rewriting the forward: the result is a torch.fx.GraphModule, "
+            f"without {type(self.model).__name__}'s other methods",
+            stacklevel=3,
+        )
         graph = self.graphs[1]
         for node in sorted(self._doomed(chains, graph, whole), reverse=True):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
         rewritten = fx.GraphModule(self.model, graph, type(self.model).__name__)
+        for name, child in self.model.named_children():  # also those that the forward does not use
+            rewritten.add_module(name, child)
+        for name, parameter in self.model.named_parameters(recurse=False):
+            rewritten.register_parameter(name, parameter)
+        for name, buffer in self.model.named_buffers(recurse=False):
+            rewritten.register_buffer(name, buffer, name not in self.model._non_persistent_buffers_set)
         for name, module in rewritten.named_modules():
             module.training = self.model.get_submodule(name).training
         return rewritten
 
 
-NOT_REMOVABLE = "removing its pooling needs a new forward, and this one varies by mode, makes tensors or has hooks"
+NOT_REMOVABLE = "removing its pooling needs a new forward, and a trace of this one would not be faithful"
 
 
 def _pooling_kind(node: fx.Node, module: nn.Module | None) -> str | None:

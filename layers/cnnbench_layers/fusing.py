@@ -8,6 +8,7 @@ from torch import nn
 
 from cnnbench_layers.conversions import fuse_separable_subsampling, fuse_subsampling, fused_kernel_size
 from cnnbench_layers.dataflow import NOT_REMOVABLE, Chain, DataFlow, Step
+from cnnbench_layers.layout import result_format
 from cnnbench_layers.separable import SpatialSeparableConv2d
 from cnnbench_layers.subsampling import Subsampling2d
 from cnnbench_layers.surgery import Change, Report, copy_of, irregularity, owners, swap
@@ -81,4 +82,7 @@ def _folded(conv: nn.Conv2d | SpatialSeparableConv2d, chain: Chain) -> nn.Module
             tail.weight.mul_(module.weight)
     exact = copy.deepcopy(conv).to(wide)
     fused = fuse_subsampling(exact, tail) if isinstance(exact, nn.Conv2d) else fuse_separable_subsampling(exact, tail)
-    return fused.to(weight.dtype).requires_grad_(weight.requires_grad)
+    for name, parameter in fused.named_parameters():
+        origin = getattr(conv, name)
+        parameter.requires_grad_((weight if origin is None else origin).requires_grad)
+    return fused.to(weight.dtype, memory_format=result_format(weight, weight))  # type: ignore[call-overload]

@@ -1,9 +1,12 @@
 """What `convert` and `fuse` share: copying a model, swapping its modules, and saying what was done."""
 
 import copy
-from collections import defaultdict
+import functools
+import operator
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from types import CellType, FunctionType
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -31,16 +34,61 @@ def copy_of(model: nn.Module) -> nn.Module:
         for value in vars(module).values()
         if isinstance(value, Tensor) and not value.is_leaf
     }
-    return copy.deepcopy(model, computed)
+    duplicate = copy.deepcopy(model, computed)
+    # `deepcopy` shares functions, so a lambda on the copy would still call the original's layers.
+    _redirect(duplicate, dict(zip(model.modules(), duplicate.modules(), strict=True)))
+    return duplicate
 
 
 def swap(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
-    """Replace modules under every name that they have, so that a shared one stays shared."""
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child is not None and child in replacements:
-                parent._modules[name] = replacements[child]
+    """Replace modules wherever the model holds them, so that a shared one stays shared."""
+    _redirect(model, replacements)
     return replacements.get(model, model)
+
+
+def _redirect(model: nn.Module, targets: Mapping[nn.Module, nn.Module]) -> None:
+    def redirected(value: Any, depth: int) -> Any:
+        """The same object, unless it holds one of the targets."""
+        if isinstance(value, nn.Module):
+            return targets.get(value, value)
+        if depth == 0:
+            return value
+        rebuild: Callable[[list[Any]], Any]
+        if type(value) in (list, tuple, dict, OrderedDict):
+            old = list(value.values() if isinstance(value, dict) else value)
+            rebuild = (
+                (lambda new: type(value)(zip(value, new, strict=True))) if isinstance(value, dict) else type(value)
+            )
+        elif isinstance(value, FunctionType) and value.__closure__:
+            old, rebuild = [cell.cell_contents for cell in value.__closure__], functools.partial(_closed_over, value)
+        else:
+            return value
+        new = [redirected(part, depth - 1) for part in old]
+        return value if all(map(operator.is_, old, new)) else rebuild(new)
+
+    for module in list(model.modules()):
+        vars(module).update({name: redirected(value, 3) for name, value in vars(module).items()})
+
+
+def _closed_over(function: FunctionType, values: list[Any]) -> FunctionType:
+    cells = tuple(map(CellType, values))
+    duplicate = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
+    duplicate.__kwdefaults__ = function.__kwdefaults__
+    return duplicate
+
+
+INSPECTED = "the model's forward also reads its attributes"
+
+
+def is_inspected(model: nn.Module, name: str) -> bool:
+    """Whether an enclosing forward mentions both this module and one of its attributes, such as `stride`."""
+    module, path = model.get_submodule(name), name.split(".")
+    attributes = {*vars(module), *module._parameters, *module._buffers} - set(vars(nn.Module()))
+    for depth in range(len(path)):
+        code = getattr(model.get_submodule(".".join(path[:depth])).forward, "__code__", None)
+        if code and path[depth] in code.co_names and attributes & set(code.co_names):
+            return True
+    return False
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -44,6 +44,7 @@ def test_comb_takes_the_weights_with_alternating_phases():
     converted = convert(model, "comb")
     assert [layer.phase for layer in converted] == [0, 1, 0]
     torch.testing.assert_close(converted.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert [layer.phase for layer in convert(convert(model, "comb", layers="0"), "comb")] == [0, 1, 0]
     assert isinstance(convert(model[0], "comb"), CombConv2d)
 
 
@@ -78,6 +79,21 @@ def test_a_shared_module_stays_shared():
     assert sum(parameter.numel() for parameter in converted.parameters()) == 144
 
 
+def test_layers_held_in_a_list_or_a_closure_are_replaced_there_too():
+    class Indirect(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3)
+            self.steps = [self.a, lambda x: self.b(x)]
+
+        def forward(self, x):
+            return self.steps[1](self.steps[0](x))
+
+    converted, x = convert(Indirect(), "comb"), torch.randn(1, 4, 8, 8)
+    assert isinstance(converted.a, CombConv2d)
+    assert torch.equal(converted(x), converted.b(converted.a(x)))
+
+
 def test_tied_weights_stay_tied():
     model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3, dilation=2))
     model[1].weight = model[0].weight
@@ -96,7 +112,8 @@ def test_a_functional_pooling_is_taken_out():
         def forward(self, x):
             return F.max_pool2d(F.relu(self.conv(x)), (2, 2)).flatten(1)
 
-    converted, changes = changes_of(Tutorial(), "cs")
+    with pytest.warns(UserWarning, match="GraphModule"):
+        converted, changes = changes_of(Tutorial(), "cs")
     assert (changes["conv"].replacement, converted(torch.randn(2, 1, 12, 12)).shape) == ("cs", (2, 64))
 
 

@@ -7,6 +7,8 @@ from torch import nn
 
 from cnnbench_layers import FusedConvPool2d, SpatialSeparableConv2d, Subsampling2d, fuse
 
+pytestmark = pytest.mark.filterwarnings("ignore:a pooling could only be removed")
+
 
 class Net(nn.Module):
     """Its attributes are in another order than its data flow."""
@@ -81,6 +83,65 @@ def test_any_convolution_with_its_batch_norm_and_mean(conv, pool):
 def test_follows_the_data_flow(flow, expected, keeps_class):
     fused, layers = fused_exactly(Net(flow))
     assert (layers, isinstance(fused, Net), fused.training) == (expected, keeps_class, False)
+
+
+def in_place(m, x):
+    y = z = F.avg_pool2d(m.a(x), 2)
+    y += 1
+    return y * z
+
+
+def by_type(m, x):
+    y = m.a(x)
+    return m.pool(y.relu() if isinstance(y, torch.Tensor) else y)
+
+
+def without_gradient(m, x):
+    with torch.no_grad():
+        y = F.avg_pool2d(m.a(x), 2)
+    return m.b(y)
+
+
+def kept(m, x):
+    m.features = [m.a(x)]
+    return m.pool(m.features[0])
+
+
+@pytest.mark.parametrize(
+    ("flow", "expected"),
+    [
+        (in_place, ["a"]),
+        (by_type, []),
+        (lambda m, x: m.pool(y.relu() if torch.is_tensor(y := m.a(x)) else y), []),
+        (without_gradient, []),
+        (kept, []),
+    ],
+)
+def test_what_a_trace_would_misread(flow, expected):
+    model = Net(flow)
+    fused, layers = fused_exactly(model)
+    assert layers == expected
+    assert {"b.weight", "bn.running_mean"} <= set(fused.state_dict())
+
+
+class Checked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.whole, self.sliced = (nn.Sequential(nn.Conv2d(4, 4, 3), nn.AvgPool2d(2)) for _ in range(2))
+
+    def forward(self, x, scale=1.0):
+        assert x.shape[1] == 4
+        return self.sliced[:1](self.whole(x)) * scale
+
+
+class Inspecting(Net):
+    def forward(self, x):
+        return self.pool(self.a(x)) * self.pool.kernel_size
+
+
+def test_an_untraceable_model_is_fused_where_a_part_is_only_called_whole():
+    assert fused_exactly(Checked())[1] == ["whole.0"]
+    assert fused_exactly(Inspecting(None))[1] == []
 
 
 def test_batch_statistics_hooks_and_subclasses_are_left_alone():

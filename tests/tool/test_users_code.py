@@ -95,6 +95,27 @@ def test_layers_totals_and_what_is_left_alone(cli):
     assert all(part in text for part in ("native_batch_norm", "cs can replace no layer", "a.0 +1", "limit"))
 
 
+class Partly(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fixed, self.trained = torch.nn.Conv2d(4, 4, 3, padding=1), torch.nn.LazyConv2d(4, 3, padding=1)
+        self.attention = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+
+    def forward(self, x):
+        with torch.no_grad():
+            x = self.fixed(x)
+        return self.attention(self.trained(x).flatten(2).transpose(1, 2))
+
+
+def test_attention_is_counted_and_a_layer_without_a_gradient_is_charged_none():
+    model, settings = sources.materialised(Partly(), (4, 8, 8)), Settings("cpu", "float32", 1, False, 0.01)
+    measure = survey.Survey("net", model, torch.randn(1, 4, 8, 8), settings, lambda text: None)
+    study = measure.run(["comb"], ["forward", "train"], None)
+    assert study.baselines["forward"].macs == 2 * 9216 + 64 * (4 * 16 + 2 * 32) + 2 * 64 * 64 * 4
+    assert [layer.baseline_macs for layer in study.layers if layer.pass_name == "train"] == [9216, 2 * 9216]
+    assert [total.whole.macs - total.whole.executed_macs for total in study.totals[:2]] == [2 * 256] * 2
+
+
 def test_the_users_model_is_not_changed():
     model = sources.build("mine/net.py:Net", None)
     before = {name: value.clone() for name, value in model.state_dict().items()}
@@ -107,6 +128,10 @@ def test_the_users_model_is_not_changed():
 
 def test_a_plan_goes_to_convert(cli, monkeypatch):
     monkeypatch.setattr(survey, "pays", lambda layer, found: layer.name != "stem.0")
+    monkeypatch.setattr(survey, "gains", lambda total: False)
+    assert "Replace nothing" in cli(MODEL + "--pass forward --plan plan.json").out
+    assert read_plan("plan.json") == {}
+    monkeypatch.setattr(survey, "gains", lambda total: True)
     done = cli(MODEL + "--pass forward --plan plan.json --format csv")
     assert read_plan("plan.json") == {"a.0": "comb", "b.0": "comb"}
     assert [row["layer"] for row in done.rows[-2:]] == ["total", "planned total"]
@@ -158,6 +183,7 @@ def test_built_in_models(cli):
         ("model mine/net.py:Net --input 1x3x9x9", ["1x3x9x9", "net.py:17", "--input"]),
         ("model mine/net.py:Net --input 3x8x8", ["4 positive numbers"]),
         (MODEL + "--weights mine/net.py", ["Reading mine/net.py"]),
+        ("model mine/net.py:number --classes 3", ["no num_classes"]),
         (MODEL + "--layers nothing", ["matches no convolution"]),
         ("model vgg11 --filters standard", ["replaces nothing"]),
         ("train mine/net.py:Net --data sample", ["1x32x32", "net.py:16"]),
