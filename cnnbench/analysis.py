@@ -1,5 +1,6 @@
 """Ratios, intervals and verdicts, derived from records."""
 
+import functools
 import math
 import statistics
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ class Interval(NamedTuple):
     high: float
 
 
+@functools.cache
 def student_t95(degrees: float) -> float:
     """The factor on a standard error that gives a two-sided 95% interval."""
     from scipy.special import stdtrit  # slow to import, and only intervals need it
@@ -40,7 +42,8 @@ def paired_speedup(baseline: Sequence[Sequence[float]], candidate: Sequence[Sequ
     count, cut = len(blocks), int(TRIM * len(blocks))
     kept = blocks[cut : count - cut]
     winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
-    error = math.sqrt(statistics.variance(winsorised) * (count - 1) / (len(kept) * (len(kept) - 1)))
+    middle = statistics.fmean(winsorised)
+    error = math.sqrt(math.fsum((value - middle) ** 2 for value in winsorised) / (len(kept) * (len(kept) - 1)))
     centre, reach = statistics.fmean(kept), student_t95(len(kept) - 1) * error
     return Interval(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
 

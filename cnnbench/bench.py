@@ -110,7 +110,9 @@ def _measure(case: Case, device: torch.device) -> Measurement:
     # Against itself, a layer must not win or lose by a different layout.
     baseline.keep(candidate.layout if candidate.name == "standard" else timing.fastest(baseline.calls, clock))
     seconds = settings.seconds * (3 if case.pass_name == "train" else 1)  # three times the work, as many pairs
-    race = timing.race(lambda: _fresh_pair(baseline, candidate), clock, seconds, throttled=card.throttled)
+    race = timing.race(
+        lambda: _fresh_pair(baseline, candidate), clock, seconds, throttled=card.throttled, precision=settings.precision
+    )
     telemetry = card.telemetry()
     sides = [
         _examine(case, entrant, median_time(times), device)

@@ -65,6 +65,8 @@ class Case:
 
 def check_workload(work: Workload, settings: Settings, training: bool) -> None:
     conv = work.conv
+    if conv.padding == "same" and conv.stride != (1, 1):
+        raise BadInput("--padding same is uneven for an even kernel, and needs stride 1. Give --padding a number.")
     try:
         check_channels(conv.cin, conv.cout, conv.groups)
         check_input((work.batch, conv.cin, *work.size), conv.cin, *costs.axes_of(conv))
@@ -108,14 +110,19 @@ def plan(
     """Every combination. If none can run, that is bad input; otherwise those that cannot become skipped rows."""
     cases = []
     for entry in filters:
-        names = [name for impl in impls for name in (_impls_on(settings.device, entry) if impl == "all" else [impl])]
-        for impl, pass_name, mode in itertools.product(dict.fromkeys(names), passes, modes):
+        for impl, pass_name, mode in itertools.product(impls_for(entry, impls, settings), passes, modes):
             cases.append(Case(entry, impl, pass_name, work, settings, mode))
     if all(case.obstacle() for case in cases):
         raise BadInput(f"Nothing can be measured: {cases[0].obstacle()}.")
     return cases
 
 
-def _impls_on(device: str, entry: Filter) -> list[str]:
-    """The other device's kernels are not worth a skipped row."""
-    return [impl for impl in entry.impls if impl != ("triton" if device == "cpu" else "numba")]
+def impls_for(entry: Filter, asked: Sequence[str], settings: Settings) -> list[str]:
+    """With `all` spelled out. The other device's kernels are not worth a skipped row."""
+    usable = [impl for impl in entry.impls if impl != ("triton" if settings.device == "cpu" else "numba")]
+    return list(dict.fromkeys(name for impl in asked for name in (usable if impl == "all" else [impl])))
+
+
+def check_modes(modes: Sequence[Mode], settings: Settings) -> None:
+    if settings.device == "cpu" and list(modes) != [Mode()]:
+        raise BadInput("--launch and --l2 choose how CUDA is timed, and the device is the CPU. Leave them out.")

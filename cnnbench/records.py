@@ -4,7 +4,6 @@ It holds raw samples and resolved settings; ratios and verdicts are derived on r
 measured". A field added later needs a default, and a changed meaning needs a new version and a migration.
 """
 
-import dataclasses
 import json
 import re
 from dataclasses import dataclass, field
@@ -65,6 +64,7 @@ class Settings:
     seconds: float  # the limit on one comparison's sampling; a layer's training pass gets three times this
     seed: int = 0
     energy: bool = False
+    precision: float = 0.005  # sampling stops once the interval is within this share of the speed-up
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,7 @@ class Machine:
     gpu_memory_bytes: int | None = None
     gpu_uuid: str | None = None
     driver: str | None = None
+    host: str | None = None  # named only on a cluster
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,8 @@ class LayerResult:
     reason: str | None = None
     claim: Claim | None = None
     measurement: Measurement | None = None
+    name: str | None = None  # of a sweep's shape
+    machine: Machine | None = None  # where it may differ from the profile's
 
 
 @dataclass(frozen=True)
@@ -267,6 +270,7 @@ class Run:
     history: list[Epoch]
     train_error: float | None  # percent, after the last epoch and without augmentation
     failure: str | None = None
+    host: str | None = None  # named only on a cluster
 
 
 @dataclass(frozen=True)
@@ -294,6 +298,7 @@ class Training:
     race: Race | None  # whole steps against the baseline network's; None for the baseline itself
     runs: list[Run]
     fusion: Fusion | None = None
+    machine: Machine | None = None  # that measured its speed, where it may differ from the profile's
 
 
 @dataclass(frozen=True)
@@ -358,12 +363,21 @@ class Profile:
     trainings: list[Training] = field(default_factory=list)
     experiment: str | None = None
     study: Study | None = None
+    axes: list[str] = field(default_factory=list)  # the options that a sweep varied
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, default=vars, allow_nan=False)
 
 
 def dumps(profile: Profile, table: list[dict[str, Any]]) -> str:
     """`table` is the CSV's content, stored for other programs' convenience and ignored on reading."""
-    content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(profile), "table": table}
-    return json.dumps(content, indent=1, allow_nan=False) + "\n"
+    lines = []
+    for name, value in {"format": FORMAT, "version": VERSION, **vars(profile), "table": table}.items():
+        one_per_line = isinstance(value, list) and value
+        text = "[\n" + ",\n".join(map(to_json, value)) + "\n]" if one_per_line else to_json(value)
+        lines.append(f'"{name}": {text}')
+    return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
 def load(path: Path) -> Profile:

@@ -18,6 +18,10 @@ from cnnbench.measure.memory import is_out_of_memory
 _folders: list[Path] = []  # where users' files were loaded from
 
 
+class UserCodeFailed(BadInput):
+    pass
+
+
 @contextmanager
 def explained(doing: str, advice: str = "") -> Iterator[None]:
     """Run users' code. What it prints goes to standard error, so that results stay machine-readable."""
@@ -30,7 +34,7 @@ def explained(doing: str, advice: str = "") -> Iterator[None]:
         if is_out_of_memory(error):
             raise Failure(f"{doing} ran out of memory. Use a smaller input or batch.") from error
         cause = " ".join(str(error.msg if isinstance(error, SyntaxError) else error).split())[:400].rstrip(".")
-        raise BadInput(
+        raise UserCodeFailed(
             f"{doing} failed{_users_line(error)}: {type(error).__name__}: {cause}. {advice}".strip()
         ) from error
 

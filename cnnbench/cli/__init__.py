@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import cnnbench
-from cnnbench.cli import layer, listing, model, papers, report, reproduce, selftest, train, visualize
+from cnnbench.cli import compare, layer, listing, model, papers, report, reproduce, selftest, sweep, train, visualize
 from cnnbench.errors import Failure
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("layer")(layer.command)
+app.command("sweep")(sweep.command)
 app.command("model")(model.command)
 app.command("train")(train.command)
 app.command("papers")(papers.command)
@@ -25,6 +26,7 @@ app.command("reproduce")(reproduce.command)
 app.add_typer(visualize.app, name="visualize")
 app.command("list")(listing.command)
 app.command("report")(report.command)
+app.command("compare")(compare.command)
 app.command("selftest")(selftest.command)
 
 

@@ -1,7 +1,6 @@
 """`cnnbench layer`."""
 
 import itertools
-import math
 import sys
 from contextlib import redirect_stdout
 from enum import StrEnum
@@ -12,7 +11,9 @@ import typer
 
 from cnnbench.cli import options, output
 from cnnbench.errors import BadInput, Failure
+from cnnbench.fields import IMPLS, is_file_reference, workload_of
 from cnnbench.files import write_text
+from cnnbench.records import Mode
 
 Launch = StrEnum("Launch", ["eager", "graph", "both"])
 L2 = StrEnum("L2", ["warm", "flushed", "both"])
@@ -37,7 +38,7 @@ def command(
     padding: Annotated[str, typer.Option(metavar="same|valid|N", help="Zero padding.")] = "same",
     stride: Annotated[str, _pair("Stride.")] = "1",
     dilation: Annotated[str, _pair("Dilation.")] = "1",
-    groups: Annotated[int, options.count("Channel groups; equal to --cin for depthwise.")] = 1,
+    groups: Annotated[str, typer.Option(metavar="N|depthwise", help="Channel groups.")] = "1",
     bias: Annotated[bool, typer.Option(help="Give the layers a bias.")] = True,
     next_k: Annotated[
         int | None, options.count("The next layer's kernel, for the paper's formula. [default: --k]")
@@ -50,19 +51,15 @@ def command(
     impl: Annotated[
         list[str], typer.Option(metavar="NAMES", help="auto, all, or any of reference, torch, numba, triton.")
     ] = ["auto"],  # noqa: B006
-    claimed_speedup: Annotated[
-        float | None, typer.Option(metavar="X", help="What your own filter should gain.")
-    ] = None,
+    claimed_speedup: options.ClaimOption = None,
     dtype: options.DtypeOption = options.Dtype.float32,
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
     tf32: options.Tf32Option = None,
     launch: Annotated[Launch, typer.Option(help="CUDA: time eager calls or graph replays.")] = Launch.eager,
     l2: Annotated[L2, typer.Option(help="CUDA: leave L2 warm, or flush it before each call.")] = L2.warm,
-    energy: Annotated[bool, typer.Option("--energy", help="CUDA: measure energy per call (4 s more a row).")] = False,
-    seconds: Annotated[
-        float, typer.Option(metavar="S", help="The most sampling for a forward row; train gets 3x.")
-    ] = 1.0,
+    energy: options.EnergyOption = False,
+    seconds: options.SecondsOption = 1.0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N", help="Of inputs and weights.")] = 0,
     kernels: options.KernelsOption = False,
     trace: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace.")] = None,
@@ -70,19 +67,18 @@ def command(
     export: options.ExportOption = None,
 ) -> None:
     """Measure filters against the standard layer that they replace."""
-    from cnnbench.records import Conv, Mode, Workload
-
-    kernel, steps, gaps = options.pair(k, "--k"), options.pair(stride, "--stride"), options.pair(dilation, "--dilation")
-    sides = _padding(padding.strip().lower(), kernel, steps, gaps)
-    conv = Conv(cin or c, cout or c, kernel, steps, sides, gaps, groups, bias, interleave, phase, uniform.value)
-    work = Workload(conv, batch, options.pair(size, "--size"), next_k or kernel[0], input_grad)
-    impls = options.names(impl, "--impl", ("auto", "all", "reference", "torch", "numba", "triton"))
+    texts = {"k": k, "size": size, "padding": padding, "stride": stride, "dilation": dilation, "groups": groups}
+    numbers = {"c": c, "cin": cin, "cout": cout, "batch": batch, "next_k": next_k, "phase": phase}
+    switches = {"bias": bias, "interleave": interleave, "uniform": uniform.value, "input_grad": input_grad}
+    work = workload_of({name: options.parsed(name, text) for name, text in texts.items()} | numbers | switches)
+    impls = options.names(impl, "--impl", IMPLS)
     modes = [Mode(*mode) for mode in itertools.product(options.each(launch), options.each(l2))]
     options.check_seconds(seconds)
     names = options.names(types, "--type")
-    own = [name for name in names if options.is_file_reference(name)]
-    if claimed_speedup is not None and not (own and 0 < claimed_speedup < math.inf):
-        raise BadInput("--claimed-speedup is a positive number, and goes with --type FILE.py:FACTORY.")
+    own = [name for name in names if is_file_reference(name)]
+    options.check_claim(claimed_speedup)
+    if claimed_speedup and not own:
+        raise BadInput("--claimed-speedup goes with --type FILE.py:FACTORY.")
     output.check_exports(export, trace)
 
     from cnnbench import bench, cases, filters
@@ -93,8 +89,7 @@ def command(
 
     chosen = filters.select([name for name in names if name not in own])
     settings = resolve_settings(device, dtype.value, threads, tf32, seconds=seconds, seed=seed, energy=energy)
-    if settings.device == "cpu" and modes != [Mode()]:
-        raise BadInput("--launch and --l2 choose how CUDA is timed, and the device is the CPU. Leave them out.")
+    cases.check_modes(modes, settings)
     if settings.device == "cpu" and energy:
         output.note("Energy is read from an NVIDIA GPU, so on the CPU that field stays empty.")
     cases.check_workload(work, settings, training=passes != "forward")
@@ -112,15 +107,3 @@ def command(
         write_text(trace, chrome_trace.dumps())
         output.note(f"Wrote {trace}")
     output.fail_on(results)
-
-
-def _padding(text: str, kernel: tuple[int, int], stride: tuple[int, int], dilation: tuple[int, int]) -> Any:
-    if text != "same":
-        return (0, 0) if text == "valid" else options.pair(text, "--padding", 0, "same, valid, ")
-    if stride == (1, 1):
-        return "same"
-    # torch has no strided "same"; the same padding as at stride 1 gives the size divided by the stride.
-    totals = [gap * (taps - 1) for taps, gap in zip(kernel, dilation, strict=True)]
-    if any(total % 2 for total in totals):
-        raise BadInput("--padding same is uneven for an even kernel, and needs stride 1. Give --padding a number.")
-    return totals[0] // 2, totals[1] // 2

@@ -1,5 +1,6 @@
 """Options that several commands share, and the parsing of their values."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
 from enum import StrEnum
@@ -9,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from cnnbench.errors import BadInput
+from cnnbench.fields import FIELDS, is_file_reference
 from cnnbench.presets import PRESETS
 
 Format = StrEnum("Format", ["table", "csv", "md", "json"])
@@ -35,7 +37,7 @@ DataOption = Annotated[
 ]
 EpochsOption = Annotated[int | None, count("Epochs; the schedule scales to fit. [default: the paper's]")]
 OutOption = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="For checkpoints and the profile. [default: runs/...]")
+    Path | None, typer.Option(metavar="DIR", help="For progress and the profile. [default: runs/...]")
 ]
 ResumeOption = Annotated[bool, typer.Option("--resume", help="Continue the run in the output folder.")]
 OverwriteOption = Annotated[bool, typer.Option("--overwrite", help="Replace the run in the output folder.")]
@@ -47,11 +49,11 @@ ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help=f"{', '.join(PRESETS)}, torchvision:NAME, timm:NAME or FILE.py:FACTORY.")
 ]
 WeightsOption = Annotated[Path | None, typer.Option(metavar="FILE", help="The original model's state dict.")]
+ClaimOption = Annotated[float | None, typer.Option(metavar="X", help="What your own filter should gain.")]
+EnergyOption = Annotated[bool, typer.Option("--energy", help="CUDA: measure energy per call (4 s more a row).")]
+SecondsOption = Annotated[float, typer.Option(metavar="S", help="The most sampling for a forward row; train gets 3x.")]
+RayOption = Annotated[str | None, typer.Option(metavar="local|ADDRESS", help="Spread the work over a Ray cluster.")]
 KernelsOption = Annotated[bool, typer.Option("--kernels", help="List the profiled kernels.")]
-
-
-def is_file_reference(name: str) -> bool:
-    return ".py" in name.lower()
 
 
 def model_source(text: str) -> str:
@@ -99,12 +101,16 @@ def names(values: Sequence[str], option: str, choices: Collection[str] | None = 
     return list(dict.fromkeys(found))
 
 
-def pair(text: str, option: str, minimum: int = 1, words: str = "") -> tuple[int, int]:
-    """N, or rows x columns."""
-    match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[xX]\s*([0-9]{1,9})\s*)?", text)
-    if match is None or min(int(match[1]), int(match[2] or match[1])) < minimum:
-        raise BadInput(f"{option} must be {words}a whole number from {minimum}, or two such as 3x5, not {text!r}.")
-    return int(match[1]), int(match[2] or match[1])
+def parsed(name: str, text: str) -> Any:
+    try:
+        return FIELDS[name].parse(text.strip())
+    except ValueError as error:
+        raise BadInput(f"--{name} must be {error}, not {text!r}.") from None
+
+
+def check_claim(claimed: float | None) -> None:
+    if claimed is not None and not 0 < claimed < math.inf:
+        raise BadInput("--claimed-speedup must be a positive number.")
 
 
 def check_run_flags(resume: bool, overwrite: bool) -> None:

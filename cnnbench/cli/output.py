@@ -2,10 +2,13 @@
 
 import logging
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import typer
 
 from cnnbench.errors import BadInput, Failure
 from cnnbench.files import check_writable, replacing, write_text
@@ -15,15 +18,23 @@ if TYPE_CHECKING:
     from cnnbench.report.document import Document, Picture
 
 EXTENSIONS = (".csv", ".md", ".html", ".json")
+LOG_EVERY_S = 15.0
 
 
-def check_exports(paths: Sequence[Path] | None, other: Path | None = None, to_be_made: Path | None = None) -> None:
+def check_exports(
+    paths: Sequence[Path] | None,
+    other: Path | None = None,
+    to_be_made: Path | None = None,
+    sources: Sequence[Path] = (),
+) -> None:
     """`other` is a further file that the command writes, such as a trace; `to_be_made` is a folder that it makes."""
     if other is not None:
         check_writable(other)
         if other.resolve() in [path.resolve() for path in paths or ()]:
             raise BadInput(f"--export and another option both name {other}. Give each a file of its own.")
     for path in paths or ():
+        if path.resolve() in [source.resolve() for source in sources]:
+            raise BadInput(f"--export {path} would replace a profile that this command reads. Choose another name.")
         if path.suffix.lower() not in EXTENSIONS:
             raise BadInput(f"Cannot tell what to write to {path}. End its name in {', '.join(EXTENSIONS)}.")
         if to_be_made is None or to_be_made.exists() or path.parent.resolve() != to_be_made.resolve():
@@ -87,6 +98,28 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def occasional_notes() -> Callable[[str], None]:
+    """For progress in a log: the first line, and then one every few seconds."""
+    last = -LOG_EVERY_S
+
+    def show(text: str) -> None:
+        nonlocal last
+        if time.monotonic() - last >= LOG_EVERY_S:
+            last = time.monotonic()
+            note(text)
+
+    return show
+
+
+@contextmanager
+def resumable(folder: Path, units: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        note(f"Interrupted. Finished {units} are saved in {folder}; add --resume to continue.")
+        raise typer.Exit(130) from None
+
+
 class _OnceEach(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
@@ -113,8 +146,11 @@ def library_notes() -> Iterator[None]:
 
 
 @contextmanager
-def status_line() -> Iterator[Callable[[str], None]]:
-    """A line that says what is running. It is redrawn only when told, never by a thread during a timing."""
+def status_line(log: bool = False) -> Iterator[Callable[[str], None]]:
+    """A line that says what is running. It is redrawn only when told, never by a thread during a timing.
+
+    With `log`, standard error gets the line now and then even if it is not a terminal.
+    """
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -122,7 +158,7 @@ def status_line() -> Iterator[Callable[[str], None]]:
     console = Console(stderr=True)
     if not console.is_terminal:
         with library_notes():
-            yield lambda text: None
+            yield occasional_notes() if log else lambda text: None
         return
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live, library_notes():
         yield lambda text: live.update(Text(text), refresh=True)

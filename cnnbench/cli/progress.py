@@ -8,14 +8,12 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
-from cnnbench.cli.output import note
+from cnnbench.cli.output import occasional_notes
 from cnnbench.records import Network
 from cnnbench.report.document import duration
 
 if TYPE_CHECKING:
     from cnnbench.train.job import Job
-
-LOG_EVERY_S = 15
 
 
 class TrainingProgress:
@@ -27,7 +25,7 @@ class TrainingProgress:
         self._total = sum(weights.values()) * len(job.seeds) * job.recipe.epochs
         self._done: dict[tuple[Network, int], float] = {}
         self._timed_work = self._timed_seconds = 0.0
-        self._last = self._logged = time.monotonic()
+        self._last, self._log = time.monotonic(), occasional_notes()
         console = Console(stderr=True)
         text = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
         self._bar = Progress(
@@ -59,9 +57,8 @@ class TrainingProgress:
         )
         line = f"{left}{network.label}, seed {seed}, epoch {epochs_done:.1f}/{self._epochs}, {text}"
         self._bar.update(self._task, completed=done, description=line, refresh=True)
-        if self._bar.disable and now - self._logged > LOG_EVERY_S:
-            self._logged = now
-            note(line)
+        if self._bar.disable:
+            self._log(line)
 
     def measuring(self, network: Network) -> None:
         self._bar.update(self._task, description=f"Measuring {network.label}'s speed and memory", refresh=True)

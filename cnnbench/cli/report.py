@@ -10,18 +10,20 @@ from cnnbench.errors import BadInput
 
 
 def command(
-    path: Annotated[Path, typer.Argument(metavar="PROFILE", help="A .json file from --export.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="PROFILE...", help="JSON files from --export.")],
     kernels: options.KernelsOption = False,
+    samples: Annotated[bool, typer.Option("--samples", help="Make the CSV the raw samples.")] = False,
     format_name: options.FormatOption = options.Format.table,
     export: options.ExportOption = None,
 ) -> None:
-    """Show or export a saved profile."""
-    output.check_exports(export)
+    """Show or export saved profiles."""
+    output.check_exports(export, sources=paths)
+    if samples and format_name != "csv" and not any(path.suffix.lower() == ".csv" for path in export or ()):
+        raise BadInput("--samples is for CSV. Add --format csv or --export FILE.csv.")
 
     from cnnbench import records
-    from cnnbench.report.kinds import DOCUMENTS
+    from cnnbench.report.kinds import combined
 
-    profile = records.load(path)
-    if profile.kind not in DOCUMENTS:
-        raise BadInput(f"{path} is a profile of {profile.kind!r}, which this cnnbench cannot show. Upgrade cnnbench.")
-    output.emit(DOCUMENTS[profile.kind](profile, kernels), profile, format_name, export)
+    profiles = {str(path): records.load(path) for path in paths}
+    only = next(iter(profiles.values())) if len(profiles) == 1 and not samples else None
+    output.emit(combined(profiles, kernels, samples), only, format_name, export)

@@ -1,6 +1,7 @@
 """`cnnbench reproduce`."""
 
 import dataclasses
+import functools
 from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,6 +16,7 @@ from cnnbench.records import Network
 
 
 def command(
+    context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="NAME", help=", ".join(EXPERIMENTS) + ".")],
     data: options.DataOption = None,
     epochs: options.EpochsOption = None,
@@ -29,6 +31,7 @@ def command(
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
     tf32: options.Tf32Option = None,
+    ray: options.RayOption = None,
     out: options.OutOption = None,
     resume: options.ResumeOption = False,
     overwrite: options.OverwriteOption = False,
@@ -48,13 +51,15 @@ def command(
     from cnnbench import models
     from cnnbench.cli import training
     from cnnbench.data import load
+    from cnnbench.pools import pool_for
     from cnnbench.report import terminal
     from cnnbench.report.plan import document
-    from cnnbench.train import estimate, folder
+    from cnnbench.train import estimate
     from cnnbench.train.batches import describe
     from cnnbench.train.job import Job
 
-    settings = training.settings_for(recipe, device, threads, tf32)
+    pool = context.with_resource(pool_for(ray, device))
+    settings = training.settings_for(pool, recipe, device, threads, tf32)
     # A plan alone is not worth a download.
     loaded = (
         None if dry_run and data is None else load(None, data, default=preset.dataset, image_channels=preset.channels)
@@ -63,17 +68,20 @@ def command(
     rivals = [models.equal_cost_rival(network, described.shape, described.classes) for network in experiment.rivals]
     networks = _chosen(sorted([*experiment.networks, *rivals], key=lambda network: network.depth or 0), only)
     job = Job(networks, tuple(range(seeds or experiment.seeds)), recipe, described, settings)
-    job.check()
+    pool.call(job.check)
     out = out or Path("runs", name)
-    with nullcontext() if dry_run else folder.claimed(out, job, resume, overwrite):
+    with nullcontext() if dry_run else job.claim(out, resume, overwrite):
         with output.status_line() as show:
-            estimates = estimate.for_job(job, out if resume else None, show)
+            show("Timing a few steps of each network")
+            estimates = pool.call(
+                functools.partial(estimate.for_job, job, estimate.epochs_done(job, out) if resume else {})
+            )
         plan = document(f"{name} ({experiment.source})", job.data, recipe, settings, estimates)
         if dry_run or loaded is None:
             output.emit(plan, None, format_name, export)
             return
         terminal.show(plan, Console(stderr=True))
-        training.carry_out(job, loaded, out, format_name, export, name, {e.network: e.epoch_s for e in estimates})
+        training.carry_out(pool, job, loaded, out, format_name, export, name, {e.network: e.epoch_s for e in estimates})
 
 
 def _chosen(networks: list[Network], only: list[str] | None) -> tuple[Network, ...]:

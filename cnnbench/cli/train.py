@@ -22,6 +22,7 @@ def _number(help: str, most: float | None = None) -> Any:
 
 
 def command(
+    context: typer.Context,
     model: options.ModelArgument,
     filters: Annotated[
         list[str] | None, typer.Option(metavar="NAMES", help="Separated by commas, or all. [default: standard]")
@@ -62,6 +63,7 @@ def command(
     device: options.DeviceOption = "auto",
     threads: options.ThreadsOption = None,
     tf32: options.Tf32Option = None,
+    ray: options.RayOption = None,
     out: options.OutOption = None,
     resume: options.ResumeOption = False,
     overwrite: options.OverwriteOption = False,
@@ -98,7 +100,7 @@ def command(
     from cnnbench.cli import training
     from cnnbench.data import load
     from cnnbench.filters import select
-    from cnnbench.train import folder
+    from cnnbench.pools import pool_for
     from cnnbench.train.batches import describe
     from cnnbench.train.job import Job
 
@@ -113,7 +115,8 @@ def command(
     if plan is not None:
         networks.append(dataclasses.replace(usual, filter="plan", plan=_planned(plan)))
     networks = [models.configure(network) for network in networks]
-    settings = training.settings_for(recipe, device, threads, tf32)
+    pool = context.with_resource(pool_for(ray, device))
+    settings = training.settings_for(pool, recipe, device, threads, tf32)
     sizes = {"image_channels": shape[0], "image_size": max(shape[1:])} if shape else {"image_channels": preset.channels}
     loaded = load(dataset and dataset.lower(), data, default=preset.dataset, **sizes)
     described = describe(loaded)
@@ -132,15 +135,15 @@ def command(
             if networks[-1].multiplier == network.multiplier:
                 output.note(f"{network.label} saves so little that its rival is the standard network itself.")
     job = Job(tuple(dict.fromkeys(networks)), tuple(range(seed, seed + seeds)), recipe, described, settings)
-    job.check()
+    pool.call(job.check)
     out = out or Path(
         "runs",
         "-".join(
             [model if model in PRESETS else usual.label.removesuffix("-standard"), *names, *["plan"] * bool(plan)]
         ),
     )
-    with folder.claimed(out, job, resume, overwrite):
-        training.carry_out(job, loaded, out, format_name, export)
+    with job.claim(out, resume, overwrite):
+        training.carry_out(pool, job, loaded, out, format_name, export)
 
 
 def _planned(path: Path) -> tuple[tuple[str, str], ...]:

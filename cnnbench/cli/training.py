@@ -1,35 +1,38 @@
 """What `train` and `reproduce` both do once they have a job."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
-import typer
+import torch
 
-from cnnbench import models, usercode
+from cnnbench import folder, models, usercode
 from cnnbench.cli import output
 from cnnbench.cli.progress import TrainingProgress
 from cnnbench.data import Dataset
 from cnnbench.errors import BadInput, Failure
-from cnnbench.measure.environment import configured, new_profile, resolve_settings
+from cnnbench.measure.environment import configured, describe_machine, profile_of, resolve_settings
 from cnnbench.measure.memory import is_out_of_memory
-from cnnbench.records import Network, Recipe, Settings
+from cnnbench.pools import LocalPool, Pool
+from cnnbench.records import Network, Recipe, Settings, Training
 from cnnbench.report.training import document
-from cnnbench.train import folder
+from cnnbench.train import spread
 from cnnbench.train.job import Feed, Job
 from cnnbench.train.runner import run_job
 
 RACE_S = 3.0
 
 
-def settings_for(recipe: Recipe, device: str, threads: int | None, tf32: bool | None) -> Settings:
-    settings = resolve_settings(device, "float32", threads, tf32, seconds=RACE_S)
+def settings_for(pool: Pool, recipe: Recipe, device: str, threads: int | None, tf32: bool | None) -> Settings:
+    settings = pool.call(functools.partial(resolve_settings, device, "float32", threads, tf32, seconds=RACE_S))
     if recipe.graph and settings.device == "cpu":
         raise BadInput("--graph captures CUDA work, and the device is the CPU. Leave it out.")
     return settings
 
 
 def carry_out(
+    pool: Pool,
     job: Job,
     dataset: Dataset,
     out: Path,
@@ -39,26 +42,32 @@ def carry_out(
     epoch_seconds: Mapping[Network, float] | None = None,
 ) -> None:
     """Train in a claimed folder, and report."""
+    if isinstance(pool, LocalPool):
+        with output.resumable(out, "epochs"):
+            trainings = _train_here(job, dataset, out, epoch_seconds)
+    else:
+        with output.resumable(out, "runs"), output.status_line(log=True) as show:
+            trainings = spread.run_job(job, dataset, out, pool, show)
+    kind = "train" if experiment is None else "reproduce"
+    machine = trainings[0].machine or describe_machine(torch.device(job.settings.device))
+    profile = profile_of(kind, machine, trainings=trainings, experiment=experiment)
+    output.emit(document(profile), profile, format_name, [out / folder.PROFILE, *(exports or ())])
+    if failures := [run.failure for training in trainings for run in training.runs if run.failure]:
+        raise Failure(f"{len(failures)} of the runs stopped early: {failures[0]}.")
+
+
+def _train_here(job: Job, dataset: Dataset, out: Path, epoch_seconds: Mapping[Network, float] | None) -> list[Training]:
     weights = epoch_seconds or {n: models.count_macs(n, job.data.shape, job.data.classes) for n in job.networks}
     source = job.networks[0].model
-    guard = usercode.explained(f"Training {source}") if ":" in source else nullcontext()
     try:
         with (
             configured(job.settings, job.recipe.graph) as device,
             output.library_notes(),
-            guard,
+            usercode.explained(f"Training {source}") if ":" in source else nullcontext(),
             TrainingProgress(job, weights) as progress,
         ):
-            trainings = run_job(job, Feed(dataset, job.networks[0].model, device, job.data), out, progress)
-    except KeyboardInterrupt:
-        output.note(f"Interrupted. Finished epochs are saved in {out}; add --resume to continue.")
-        raise typer.Exit(130) from None
+            return run_job(job, Feed(dataset, source, device, job.data), out, progress)
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
         raise Failure(f"{job.settings.device} ran out of memory. Lower --batch or the network's width.") from error
-    kind = "train" if experiment is None else "reproduce"
-    profile = new_profile(kind, job.settings.device, trainings=trainings, experiment=experiment)
-    output.emit(document(profile), profile, format_name, [out / folder.PROFILE, *(exports or ())])
-    if failures := [run.failure for training in trainings for run in training.runs if run.failure]:
-        raise Failure(f"{len(failures)} of the runs stopped early: {failures[0]}.")

@@ -169,7 +169,7 @@ def _picture(out: Path) -> Iterator["Figure"]:
 
 
 def _size(text: str, most: int) -> tuple[int, int]:
-    sides = options.pair(text, "--size")
+    sides = options.parsed("size", text)
     if max(sides) > most:
         raise BadInput(f"--size {text} is too large to read in a picture. Give at most {most}.")
     return sides

@@ -18,6 +18,7 @@ from cnnbench.errors import BadInput
 from cnnbench.measure.allocator import keep_freed_memory
 from cnnbench.measure.load import usable_cores
 from cnnbench.measure.telemetry import Card
+from cnnbench.pools import WORKER_FLAG
 from cnnbench.records import Machine, Profile, Settings
 from cnnbench_layers import choosing_for_graphs
 
@@ -89,6 +90,11 @@ def _installed_version(package: str) -> str | None:
     return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
+def host() -> str | None:
+    """This machine's name if it is a cluster's worker. A profile from one machine can be shared without it."""
+    return platform.node() if os.environ.get(WORKER_FLAG) else None
+
+
 def describe_machine(device: torch.device) -> Machine:
     versions = {"cnnbench": cnnbench.__version__, "python": platform.python_version(), "torch": str(torch.__version__)}
     libraries = {name: _installed_version(name) for name in ("numba", "numpy", "triton", "fvcore")}
@@ -106,10 +112,14 @@ def describe_machine(device: torch.device) -> Machine:
         allocator="glibc, keeping freed memory" if keep_freed_memory() else "system default",
         versions={**versions, **libraries},
         driver=card_of(device).driver(),
+        host=host(),
         **gpu,
     )
 
 
+def profile_of(kind: str, machine: Machine, **content: Any) -> Profile:
+    return Profile(kind, datetime.now(UTC).isoformat(timespec="seconds"), machine, **content)
+
+
 def new_profile(kind: str, device: str, **content: Any) -> Profile:
-    created = datetime.now(UTC).isoformat(timespec="seconds")
-    return Profile(kind, created, describe_machine(torch.device(device)), **content)
+    return profile_of(kind, describe_machine(torch.device(device)), **content)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from cnnbench.analysis import median_time, paired_speedup
 from cnnbench.measure.clocks import Call, Clock, no_collection
 from cnnbench.measure.load import LoadMeter
-from cnnbench.records import Race
+from cnnbench.records import Race, Settings
 
 Key = TypeVar("Key")
 Pairs = list[tuple[float, float]]
@@ -17,7 +17,6 @@ Pairs = list[tuple[float, float]]
 SAMPLE_S = 0.002  # shorter calls are repeated within a sample
 FEWEST_BLOCKS = 10
 LONGEST_BLOCK_S = 0.25
-TIGHT_ENOUGH = 1.005  # the interval's upper end over the estimate
 WARM_UP_S, LONGEST_WARM_UP_S = 0.1, 1.0
 SLOW_CALL_S = 0.25  # beyond this, caches and placement no longer matter
 DRIFT = 1.1
@@ -60,6 +59,7 @@ def race(
     seconds: float,
     seed: int | None = None,
     throttled: Callable[[], bool] = lambda: False,
+    precision: float = Settings.precision,
 ) -> Race:
     """Sample (baseline, candidate) in random order until the interval is tight or `seconds` have passed.
 
@@ -67,16 +67,16 @@ def race(
     the interval instead of shifting it.
     """
     order = random.Random(seed)
-    calls = [clock.prepare(call) for call in set_up()]
+    load, calls = LoadMeter(), [clock.prepare(call) for call in set_up()]
     estimates = warm_up(calls, clock)
     repeats = _repeats(estimates[0]), _repeats(estimates[1])
     everything: list[Pairs] = []
     clean: list[Pairs] = []
-    load, deadline = LoadMeter(), clock.now() + seconds
-    # Ten blocks take most of a short limit. Under a long one they stay short enough to stop early.
-    block_s = min(0.8 * seconds / FEWEST_BLOCKS, LONGEST_BLOCK_S)
+    deadline = clock.now() + seconds
+    # Ten blocks take most of a short limit. With a long one, or a looser aim, they leave room to stop early.
+    block_s = min(0.8 * seconds / FEWEST_BLOCKS, LONGEST_BLOCK_S) * Settings.precision / precision
     with no_collection():
-        while len(everything) < FEWEST_BLOCKS or (clock.now() < deadline and not _tight(clean)):
+        while len(everything) < FEWEST_BLOCKS or (clock.now() < deadline and not _tight(clean, precision)):
             if everything and max(estimates) < SLOW_CALL_S:
                 calls = [clock.prepare(call) for call in set_up()]
                 for call in calls:
@@ -107,11 +107,11 @@ def _sides(blocks: list[Pairs]) -> list[list[list[float]]]:
     return [[[float(f"{pair[side]:.6g}") for pair in block] for block in blocks] for side in (0, 1)]
 
 
-def _tight(blocks: list[Pairs]) -> bool:
+def _tight(blocks: list[Pairs], precision: float) -> bool:
     if len(blocks) < FEWEST_BLOCKS:
         return False
     speedup = paired_speedup(*_sides(blocks))
-    return speedup.high / speedup.value < TIGHT_ENOUGH
+    return speedup.high / speedup.value < 1 + precision
 
 
 def _settled(blocks: list[list[float]]) -> bool:

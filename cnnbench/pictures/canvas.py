@@ -10,7 +10,7 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from cnnbench.files import replacing
-from cnnbench.report.curves import COLOURS
+from cnnbench.report.document import COLOURS
 
 CONVOLVED, UNIFORM = COLOURS[0], COLOURS[4]  # blue and orange, which also differ in grey
 DPI = 150

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from cnnbench.papers.probes import Masks, influence, pixels_seen
 from cnnbench.pictures.canvas import without_ticks
-from cnnbench.report.curves import COLOURS, MARKERS
-from cnnbench.report.document import MISSING, Table
+from cnnbench.report.document import COLOURS, MARKERS, MISSING, Table
 
 STACKS = {
     "standard": None,

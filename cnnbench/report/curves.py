@@ -8,11 +8,8 @@ from typing import Any
 
 from cnnbench.outcomes import Outcome
 from cnnbench.records import Epoch, Network
-from cnnbench.report.document import Picture
+from cnnbench.report.document import COLOURS, MARKERS, Picture
 
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
-MARKERS = "os^Dv"
 # The comb paper's Fig. 2: what each panel varies, as Network fields.
 EFFECTS = {
     "Mask interleaving": ("interleave",),
@@ -75,7 +72,7 @@ def _draw_curves(outcomes: Sequence[Outcome], caveat: str, figure: Any) -> None:
     columns = len(panels) if len(panels) <= 3 else 2
     rows = -(-len(panels) // columns)
     figure.set_size_inches(max(7, 4.4 * columns), 4.2 * rows)
-    figure.suptitle(caveat, fontsize=10, parse_math=False)
+    figure.suptitle(caveat, fontsize=10)
     for index, (title, members) in enumerate(panels, start=1):
         errors = figure.add_subplot(rows, columns, index, title=title)
         losses = errors.twinx()
@@ -93,7 +90,7 @@ def _draw_curves(outcomes: Sequence[Outcome], caveat: str, figure: Any) -> None:
 
 def _draw_time(outcomes: Sequence[Outcome], caveat: str, figure: Any) -> None:
     figure.set_size_inches(7.5, 4.4)
-    figure.suptitle(caveat, fontsize=10, parse_math=False)
+    figure.suptitle(caveat, fontsize=10)
     axes = figure.add_subplot()
     for outcome in outcomes:
         seconds = list(itertools.accumulate(_series(outcome, lambda epoch: epoch.seconds)))

@@ -7,6 +7,9 @@ from typing import Any
 from cnnbench.analysis import Interval
 
 MISSING = "-"
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+MARKERS = "os^Dv"
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,14 @@ class Picture:
     draw: Callable[[Any], None]  # on a matplotlib Figure
 
 
-Block = Table | Notes | Picture
+@dataclass(frozen=True)
+class Heading:
+    """Starts one profile's part of a document."""
+
+    title: str
+
+
+Block = Table | Notes | Picture | Heading
 
 
 @dataclass(frozen=True)

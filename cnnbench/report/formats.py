@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from cnnbench.report.document import Document, Notes, Picture, Table
+from cnnbench.report.document import Document, Heading, Notes, Picture, Table
 
 
 def to_csv(rows: Sequence[dict[str, Any]]) -> str:
@@ -40,6 +40,9 @@ def to_markdown(document: Document, save_picture: Callable[[Picture], str] | Non
             if save_picture is not None:
                 parts.append(f"![{_escaped(block.caption)}]({quote(save_picture(block))})")
             continue
+        if isinstance(block, Heading):
+            parts.append(f"# {_escaped(block.title)}")
+            continue
         if block.title:
             parts.append(f"## {_escaped(block.title)}")
         if isinstance(block, Notes):
@@ -52,11 +55,13 @@ def to_markdown(document: Document, save_picture: Callable[[Picture], str] | Non
 
 
 def to_png(picture: Picture) -> bytes:
-    from matplotlib.figure import Figure  # slow to import, and most reports have no picture
+    from matplotlib import rc_context  # slow to import, and a table needs none of it
+    from matplotlib.figure import Figure
 
     figure, content = Figure(layout="constrained"), io.BytesIO()
-    picture.draw(figure)
-    figure.savefig(content, format="png", dpi=130, metadata={"Software": None})
+    with rc_context({"text.parse_math": False}):  # a dollar in a name stays a dollar
+        picture.draw(figure)
+        figure.savefig(content, format="png", dpi=130, metadata={"Software": None})
     return content.getvalue()
 
 
@@ -67,6 +72,7 @@ def to_html(document: Document) -> str:
     return jinja2.Template(source, autoescape=True, trim_blocks=True, keep_trailing_newline=True).render(
         document=document,
         is_table=lambda block: isinstance(block, Table),
+        is_heading=lambda block: isinstance(block, Heading),
         is_notes=lambda block: isinstance(block, Notes),
         embedded=lambda picture: base64.b64encode(to_png(picture)).decode(),
     )

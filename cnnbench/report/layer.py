@@ -8,6 +8,7 @@ from typing import Any
 from cnnbench.analysis import Comparison, Performance, race_warnings
 from cnnbench.printed import PRINTED
 from cnnbench.records import USERS_CLAIM, LayerResult, Machine, Measurement, Mode, Profile, Telemetry, Workload
+from cnnbench.report import plots
 from cnnbench.report.document import (
     MISSING,
     Block,
@@ -88,10 +89,12 @@ def _row(result: LayerResult) -> Row | None:
 
 
 def document(profile: Profile, kernels: bool = False) -> Document:
-    blocks = [*sections(profile.layers, profile.machine, kernels), provenance(profile, METHOD)]
+    data = [data_row(result) for result in profile.layers]
+    pictures = [*plots.roofline(data), *plots.by_kernel(profile.layers)]
+    blocks = [*sections(profile.layers, profile.machine, kernels), *pictures, provenance(profile, METHOD)]
     names = dict.fromkeys(result.filter for result in profile.layers)
     subject = ", ".join(names) if len(names) <= 4 else f"{len(names)} filters"
-    return Document(f"cnnbench layer: {subject}", blocks, [data_row(result) for result in profile.layers])
+    return Document(f"cnnbench layer: {subject}", blocks, data)
 
 
 def sections(results: Sequence[LayerResult], machine: Machine, kernels: bool, brief: bool = False) -> Iterator[Block]:
@@ -112,7 +115,7 @@ def sections(results: Sequence[LayerResult], machine: Machine, kernels: bool, br
             yield from _side_by_side(rows) if len({tuple(row.names[:2]) for row in rows}) == 1 else _overview(rows)
             yield from _footnotes(rows)
         if kernels:
-            yield from map(_kernels, rows)
+            yield from kernel_tables(group)
 
 
 def describe_workload(work: Workload) -> str:
@@ -265,20 +268,29 @@ def _footnotes(rows: list[Row]) -> Iterator[Notes]:
         yield Notes("Notes", lines)
 
 
+def kernel_tables(results: Sequence[LayerResult]) -> Iterator[Table]:
+    return (_kernels(row) for result in results if (row := _row(result)))
+
+
 def _kernels(row: Row) -> Table:
     cells = []
     for side in (row.measurement.baseline, row.measurement.candidate):
         found = [[side.name, k.name, f"{k.launches:g}", significant(k.seconds * 1e3)] for k in side.kernels or []]
         cells += found or [[side.name, "unavailable", MISSING, MISSING]]
-    return Table(f"Kernels: {row.label}", ["layer", "kernel", "launches", "ms"], cells, labels=2)
+    return Table(
+        f"Kernels: {row.result.name + ', ' if row.result.name else ''}{row.label}",
+        ["layer", "kernel", "launches", "ms"],
+        cells,
+        labels=2,
+    )
 
 
-def data_row(result: LayerResult) -> dict[str, Any]:
-    work, conv, settings, row = result.workload, result.workload.conv, result.settings, _row(result)
-    found, race = (row.comparison, row.measurement.race) if row else (None, None)
-    data = {
+def case_columns(result: LayerResult) -> dict[str, Any]:
+    work, conv, settings = result.workload, result.workload.conv, result.settings
+    return {
+        "name": result.name,
         "filter": result.filter,
-        "impl": row.names[1] if row else result.impl,
+        "impl": result.measurement.candidate.impl if result.measurement else result.impl,
         "pass": result.pass_name,
         "k": _short(conv.kernel),
         "cin": conv.cin,
@@ -291,8 +303,16 @@ def data_row(result: LayerResult) -> dict[str, Any]:
         **{name: getattr(conv, name) for name in ("groups", "bias", "interleave", "phase", "uniform")},
         "next_k": work.next_k,
         "input_grad": work.input_grad,
-        **{name: getattr(settings, name) for name in ("device", "dtype", "tf32", "threads")},
-        **asdict(result.mode),
+        "asked_impl": result.impl,
+        **{name: getattr(settings, name) for name in ("device", "dtype", "tf32", "threads", "seed")},
+        **vars(result.mode),
+    }
+
+
+def data_row(result: LayerResult) -> dict[str, Any]:
+    row = _row(result)
+    found, race = (row.comparison, row.measurement.race) if row else (None, None)
+    data = case_columns(result) | {
         "baseline": row and row.measurement.baseline.name,
         "paper_speedup": result.claim and result.claim.speedup,
         "counted_speedup": found and found.counted,
@@ -304,6 +324,10 @@ def data_row(result: LayerResult) -> dict[str, Any]:
         data[prefix + metric.column] = found and metric.value(getattr(found, side))
     telemetry = row and row.measurement.telemetry
     return data | {
+        "traffic_bytes": row and row.measurement.candidate.traffic_bytes,
+        "baseline_traffic_bytes": row and row.measurement.baseline.traffic_bytes,
+        "peak_gflops": row and row.measurement.peaks.flops_per_s / 1e9,
+        "peak_gb_per_s": row and row.measurement.peaks.bytes_per_s / 1e9,
         "uncounted": row and " ".join(row.measurement.candidate.uncounted),
         "baseline_uncounted": row and " ".join(row.measurement.baseline.uncounted),
         **(asdict(telemetry) if telemetry else dict.fromkeys(Telemetry.__dataclass_fields__)),

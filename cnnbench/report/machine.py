@@ -4,12 +4,16 @@ from cnnbench.records import Machine, Profile, Settings
 from cnnbench.report.document import Notes
 
 
+def describe(machine: Machine) -> str:
+    return (machine.gpu or machine.processor) + (f" on {machine.host}" if machine.host else "")
+
+
 def device_line(machine: Machine, settings: Settings) -> str:
     dtype = f"{settings.dtype}{' with TF32' if settings.tf32 else ''}"
     if settings.device == "cpu":
         threads = f"{settings.threads} thread{'s' * (settings.threads != 1)}"
-        return f"CPU: {machine.processor}, {machine.instruction_set}, {threads}, {dtype}"
-    return f"GPU: {machine.gpu} ({settings.device}), driver {machine.driver or 'unknown'}, {dtype}"
+        return f"CPU: {describe(machine)}, {machine.instruction_set}, {threads}, {dtype}"
+    return f"GPU: {describe(machine)} ({settings.device}), driver {machine.driver or 'unknown'}, {dtype}"
 
 
 def provenance(profile: Profile, *method: str) -> Notes:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cnnbench.analysis import Interval, compared, is_uncertain, median_time, paired_speedup, race_warnings
 from cnnbench.records import ModelLayer, Profile, Study, Total, Whole
+from cnnbench.report import plots
 from cnnbench.report.document import (
     MISSING,
     Block,
@@ -22,7 +23,7 @@ from cnnbench.report.document import (
     significant,
     speedup_columns,
 )
-from cnnbench.report.layer import describe_workload
+from cnnbench.report.layer import data_row, describe_workload
 from cnnbench.report.machine import device_line, provenance
 
 METHOD = (
@@ -83,6 +84,7 @@ def document(profile: Profile, kernels: bool = False) -> Document:
         *_layer_tables(study),
         *_left_alone(study),
         *_uncounted(study),
+        *plots.roofline(list(map(data_row, study.results))),
         provenance(profile, METHOD),
     ]
     data = [_layer_row(study, layer) for layer in study.layers] + [_total_row(outcome) for outcome in outcomes]

@@ -26,7 +26,8 @@ def document(name: str, data: Data, recipe: Recipe, settings: Settings, estimate
         [e.network.label, exact(e.macs), str(e.runs), exact(e.epochs), significant(e.epoch_s), duration(e.total_s)]
         for e in estimates
     ]
-    total = f"About {duration(sum(e.total_s for e in estimates))} on {settings.device}, from a few timed steps of each."
+    time = duration(sum(estimate.total_s for estimate in estimates))
+    total = f"About {time} on one device ({settings.device}), from a few timed steps of each."
     blocks: list[Block] = [
         Notes(None, setting + ([data.note] if data.note else [])),
         Table("Left to run", ["network", "MACs an image", "runs", "epochs", "epoch, s", "time"], rows),

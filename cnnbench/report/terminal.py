@@ -5,13 +5,17 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from cnnbench.report.document import Document, Notes, Table
+from cnnbench.report.document import Document, Heading, Notes, Table
+
+MOST_FITTED_ROWS = 500  # fitting columns to the terminal costs about a millisecond a row
 
 
 def show(document: Document, console: Console) -> None:
     console.print(Text(document.title, "bold"))
     for index, block in enumerate(document.blocks):
-        if isinstance(block, Table | Notes):
+        if isinstance(block, Heading):
+            console.print(Text(f"\n{block.title}", "bold underline"))
+        elif isinstance(block, Table | Notes):
             if index:
                 console.print()
             (_table if isinstance(block, Table) else _notes)(block, console)  # type: ignore[arg-type]
@@ -30,6 +34,12 @@ def _notes(notes: Notes, console: Console) -> None:
 
 def _table(table: Table, console: Console) -> None:
     console.print(Text(table.title, "bold"))
+    if len(table.rows) > MOST_FITTED_ROWS:
+        lines = [[" ".join(label.split()) for label in table.header], *table.rows]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        template = "  ".join(f"{{:{'<' if i < table.labels else '>'}{width}}}" for i, width in enumerate(widths))
+        console.out("\n".join(template.format(*line) for line in lines))
+        return
     ascii_only = not console.encoding.startswith("utf")
     grid = RichTable(box=None if ascii_only else box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for index, label in enumerate(table.header):

@@ -40,7 +40,8 @@ def document(profile: Profile, kernels: bool = False) -> Document:
     departures = list(dict.fromkeys(text for outcome in outcomes for text in outcome.departures(seeds)))
     data = first.data
     setting = [f"Data: {data.name}, {data.train:,} training and {data.test:,} test images"]
-    setting += [f"Recipe: {describe_recipe(first.recipe)}", device_line(profile.machine, first.settings)]
+    devices = dict.fromkeys(device_line(each.machine or profile.machine, each.settings) for each in profile.trainings)
+    setting += [f"Recipe: {describe_recipe(first.recipe)}", *devices]
     title = f"cnnbench train: {first.network.model}"
     if experiment:
         if not set(experiment.networks) <= {training.network for training in profile.trainings}:
@@ -213,6 +214,7 @@ def _data_row(outcome: Outcome, run: Run, seeds: int) -> dict[str, Any]:
         **{name: value for name, value in asdict(training.network).items() if name not in ("model", "filter", "plan")},
         "impl": training.impl,
         "device": training.settings.device,
+        "host": run.host,
         "differs_from_paper": ", ".join(outcome.departures(seeds)),
         "status": "ok" if done else "failed",
         "note": " ".join(filter(None, (run.failure, training.data.note))),

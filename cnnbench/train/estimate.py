@@ -1,6 +1,5 @@
 """How long a job will take, from a few measured steps of each network."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,6 @@ from cnnbench.records import Data, Network
 from cnnbench.report.plan import Estimate
 from cnnbench.train import checkpoints
 from cnnbench.train.batches import EVALUATION_BATCH
-from cnnbench.train.folder import checkpoint_path
 from cnnbench.train.job import Feed, Job
 from cnnbench.train.learner import Learner, new_model
 from cnnbench.train.speed import stepper
@@ -30,25 +28,28 @@ def noise(data: Data) -> Dataset:
     return Dataset("noise", split, split, tuple(map(str, range(data.classes))), False, None, "")
 
 
-def for_job(job: Job, resumed: Path | None, show: Callable[[str], None]) -> list[Estimate]:
+def epochs_done(job: Job, folder: Path) -> dict[Network, list[int]]:
+    """For each network, how far each of its saved runs has come."""
+    paths = {network: [job.checkpoint(folder, network, seed) for seed in job.seeds] for network in job.networks}
+    return {n: [len(checkpoints.load(path).run.history) for path in own if path.exists()] for n, own in paths.items()}
+
+
+def for_job(job: Job, done: dict[Network, list[int]]) -> list[Estimate]:
     estimates = []
     with configured(job.settings, job.recipe.graph) as device:
         feed = Feed(noise(job.data), job.networks[0].model, device)
         for network in job.networks:
-            show(f"Timing a few steps of {network.label}")
-            estimates.append(_estimate(network, job, feed, resumed))
+            estimates.append(_estimate(network, job, feed, done.get(network, [])))
     return estimates
 
 
-def _estimate(network: Network, job: Job, feed: Feed, resumed: Path | None) -> Estimate:
+def _estimate(network: Network, job: Job, feed: Feed, done: list[int]) -> Estimate:
     recipe, data, device = job.recipe, job.data, feed.train.pixels.device
     learner, batch = Learner(new_model(network, data, 0, device), recipe), next(feed.test.in_order(recipe.batch))
     calls = [stepper(network, recipe, feed), lambda: learner.error([batch])]
     load = LoadMeter()
     step_s, evaluation_s = (seconds / recipe.batch for seconds in timing.warm_up(calls, clock_for(device)))
     other_load = load.others()
-    paths = [checkpoint_path(resumed, network, seed) for seed in job.seeds] if resumed else []
-    done = [len(checkpoints.load(path).run.history) for path in paths if path.exists()]
     epochs, runs = len(job.seeds) * recipe.epochs - sum(done), len(job.seeds) - done.count(recipe.epochs)
     epoch_s = step_s * data.train + evaluation_s * data.test
     macs = models.count_macs(network, data.shape, data.classes)

@@ -1,7 +1,9 @@
 """What one command trains: networks by seeds, with one recipe on one data set."""
 
 import dataclasses
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from cnnbench import models, usercode
 from cnnbench.data import Dataset
 from cnnbench.errors import BadInput
+from cnnbench.folder import claimed
 from cnnbench.measure.memory import available_bytes
 from cnnbench.models.sources import tensors_in
 from cnnbench.records import Data, Network, Recipe, Settings
@@ -38,6 +41,13 @@ class Job:
             "threads": self.settings.threads if self.settings.device == "cpu" else None,
             "tf32": self.settings.tf32,
         }
+
+    def checkpoint(self, folder: Path, network: Network, seed: int) -> Path:
+        return folder / f"{network.label}-seed{seed}.pt"
+
+    def claim(self, folder: Path, resume: bool, overwrite: bool) -> AbstractContextManager[None]:
+        files = [self.checkpoint(folder, network, seed).name for network in self.networks for seed in self.seeds]
+        return claimed(folder, self.identity(), files, resume, overwrite)
 
     def check(self) -> None:
         """Refuse a network that cannot be built, or whose training cannot fit in memory."""

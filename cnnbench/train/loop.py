@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from cnnbench.measure.clocks import synchronize
+from cnnbench.measure.environment import host
 from cnnbench.measure.load import LoadMeter
 from cnnbench.records import Epoch, Network, Recipe, Run
 from cnnbench.train import checkpoints
@@ -42,9 +43,9 @@ def train(network: Network, recipe: Recipe, seed: int, feed: Feed, path: Path, r
         try:
             epoch = _epoch(learner, feed, seed, index, report)
         except Diverged as error:
-            return dataclasses.replace(run, failure=str(error))
+            return dataclasses.replace(run, failure=str(error), host=host())
         train_error = learner.error(feed.train.in_order()) if index == recipe.epochs - 1 else None
-        run = Run(seed, [*run.history, epoch], train_error)
+        run = Run(seed, [*run.history, epoch], train_error, host=host())
         description = network, recipe, feed.data, feed.class_names, feed.scaling
         checkpoints.save(checkpoints.Checkpoint(*description, run, learner.state()), path)
         report(index + 1, f"loss {epoch.loss:.3f}, test error {epoch.test_error:.2f}%")

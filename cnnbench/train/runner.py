@@ -7,9 +7,8 @@ from typing import Any, Protocol
 import torch
 
 from cnnbench import models
-from cnnbench.records import Network, Training
+from cnnbench.records import Network, Run, Training
 from cnnbench.train import checkpoints, loop, speed
-from cnnbench.train.folder import checkpoint_path
 from cnnbench.train.job import Feed, Job
 from cnnbench.train.learner import new_model
 
@@ -26,16 +25,24 @@ def run_job(job: Job, feed: Feed, folder: Path, progress: Progress) -> list[Trai
 
 
 def _run_network(network: Network, job: Job, feed: Feed, folder: Path, progress: Progress) -> Training:
-    recipe, data, runs = job.recipe, job.data, []
+    runs = []
     for seed in job.seeds:
         report = functools.partial(progress.training, network, seed)
-        runs.append(loop.train(network, recipe, seed, feed, checkpoint_path(folder, network, seed), report))
-        report(recipe.epochs, runs[-1].failure or "done")
+        runs.append(loop.train(network, job.recipe, seed, feed, job.checkpoint(folder, network, seed), report))
+        report(job.recipe.epochs, runs[-1].failure or "done")
     progress.measuring(network)
-    fusion = None
-    if network == Network("lenet") and runs[0].failure is None:
-        trained = checkpoints.load(checkpoint_path(folder, network, runs[0].seed)).model()
-        fusion = speed.measure_fusion(trained, feed, job.settings)
+    return measure_network(network, job, feed, runs, job.checkpoint(folder, network, job.seeds[0]))
+
+
+def is_fused(network: Network, runs: list[Run]) -> bool:
+    """Whether its first run's weights are also measured in their fused form."""
+    return network == Network("lenet") and runs[0].failure is None
+
+
+def measure_network(network: Network, job: Job, feed: Feed, runs: list[Run], first_checkpoint: Path) -> Training:
+    recipe, data, fusion = job.recipe, job.data, None
+    if is_fused(network, runs):
+        fusion = speed.measure_fusion(checkpoints.load(first_checkpoint).model(), feed, job.settings)
     impl, params = _inspect(network, job, feed)
     return Training(
         network,

@@ -75,7 +75,7 @@ def _split_group(channels: Any, cell: Any, uniform: Any, count: int, parity: int
 
 
 @kernel("full cells uniform merging planar blocks pixels width groups per_group slots parities phase")
-def _exchange(job: Any, item: int, scratch: int) -> None:
+def exchange(job: Any, item: int, scratch: int) -> None:
     staging = floats(scratch)
     groups, per_group, slots, parities, width = job.groups, job.per_group, job.slots, job.parities, job.width
     channels, pixels, merging = groups * per_group, job.pixels, job.merging
@@ -117,7 +117,7 @@ def _run(full: Tensor, cells: Tensor, uniform: Tensor, layer: Layer, merging: bo
     batch, channels, height, width = full.shape
     planar = not full.is_contiguous(memory_format=torch.channels_last)
     blocks, threads = count_blocks(batch, height * width), threads_for(8 * full.numel())
-    _exchange(
+    exchange(
         threads,
         min(blocks, 4 * threads),
         planar * min(PIXEL_BLOCK, height * width) * channels,

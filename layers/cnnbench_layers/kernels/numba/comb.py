@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from cnnbench_layers.geometry import CombSpec
-from cnnbench_layers.kernels.numba.cells import empty_halves, merge, split
+from cnnbench_layers.kernels.numba.cells import empty_halves, exchange, merge, split
 from cnnbench_layers.kernels.numba.convolve import CELLS, FULL_OUTPUT, INPUT_GRADIENT, convolve
-from cnnbench_layers.kernels.numba.copying import in_format
+from cnnbench_layers.kernels.numba.copying import in_format, relayout
 from cnnbench_layers.kernels.numba.correlate import correlate
 from cnnbench_layers.kernels.numba.lattices import Layer
 from cnnbench_layers.kernels.numba.plans import convolution_plan, correlation_plan
@@ -120,3 +120,9 @@ def _correlate(layer: Layer, x: Tensor, cells: Tensor, weight: Tensor) -> tuple[
         return weights, biases
     grad_weight = torch.empty_like(weight, memory_format=memory_format)
     return torch.sum(weights.unflatten(0, (parts, -1)), 0, out=grad_weight), biases.view(parts, -1).sum(0)
+
+
+def load_kernels() -> None:
+    """Compile or load them all now, and run none."""
+    for kernel in (convolve, correlate, exchange, relayout):
+        kernel.load()

@@ -93,7 +93,7 @@ def count_blocks(batch: int, pixels: int) -> int:
 
 
 @kernel("target source blocks pixels channels to_planar")
-def _relayout(job: Any, item: int, scratch: int) -> None:
+def relayout(job: Any, item: int, scratch: int) -> None:
     start, stop = share(job.blocks, item, job.items)
     for block in range(start, stop):
         image, first, count = pixel_block(block, job.pixels)
@@ -118,7 +118,7 @@ def in_format(x: Tensor, memory_format: torch.memory_format) -> Tensor:
     result = torch.empty_like(x, memory_format=memory_format)
     batch, channels, height, width = x.shape
     blocks, threads = count_blocks(batch, height * width), threads_for(8 * x.numel())
-    _relayout(
+    relayout(
         threads,
         min(blocks, 4 * threads),
         target=result.data_ptr(),

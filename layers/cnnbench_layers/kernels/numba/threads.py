@@ -108,6 +108,9 @@ class Kernel:
         record = numba.from_dtype(np.dtype([(name, np.int64) for name in (*_HEADER, *self.fields)]))
         return _compile(_work, Ints).address, _compile(self.body, record, Int, Int).address
 
+    def load(self) -> None:
+        self._entries  # noqa: B018
+
     def __call__(self, threads: int, items: int, scratch_size: int = 0, **fields: int) -> None:
         """Run the items, with `scratch_size` floats per thread. The caller keeps what the fields point to."""
         threads, scratch_size = min(threads, items), whole_lines(scratch_size)

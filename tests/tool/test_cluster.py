@@ -1,0 +1,48 @@
+"""On a real Ray instance on loopback."""
+
+import importlib.util
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from cnnbench import records
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the ray extra")
+
+DIES_ONCE = """
+import os, pathlib, signal, torch
+
+def build(cin, cout, k, padding):
+    marker = pathlib.Path(__file__).with_name("killed")
+    if not marker.exists():
+        marker.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return torch.nn.Conv2d(cin, cout, k, padding=padding)
+"""
+
+
+def run(folder, command):
+    subprocess.run([sys.executable, "-m", "cnnbench", *command.split()], cwd=folder, check=True, timeout=300)
+
+
+def test_a_lost_workers_case_runs_again(tmp_path):
+    (tmp_path / "flaky.py").write_text(DIES_ONCE)
+    run(tmp_path, "sweep --ray local --type flaky.py:build,cs --c 4 --size 8 --pass forward --seconds 0.01 --out run")
+    results = records.load(tmp_path / "run/profile.json").layers
+    assert (tmp_path / "killed").exists()
+    assert [(result.status, result.machine.host) for result in results] == [("ok", platform.node())] * 2
+
+
+@pytest.mark.usefixtures("quick")
+def test_training_gives_the_weights_of_a_local_run(cli, tmp_path):
+    command = "train lenet --data sample --epochs 2 --threads 1 --device cpu --out "
+    run(tmp_path, command + "far --ray local")
+    assert cli(command + "near").status == 0
+    far, near = (torch.load(f"{out}/lenet-standard-seed0.pt", weights_only=True)["model"] for out in ("far", "near"))
+    torch.testing.assert_close(far, near, rtol=0, atol=0)
+    (training,) = records.load(tmp_path / "far/profile.json").trainings
+    assert (training.runs[0].host, training.machine.host) == (platform.node(),) * 2
+    assert training.fusion.same_predictions == 1000
