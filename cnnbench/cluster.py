@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cnnbench.errors import BadInput, Failure, summary
 from cnnbench.pools import WORKER_FLAG, Crash, Result, environment
+from cnnbench_layers.cache import cache_folder
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 ATTEMPTS = 3  # a task that keeps killing its worker is itself the cause
@@ -97,9 +98,13 @@ def _start_local(stack: ExitStack) -> None:
     """Even with usage statistics off, Ray asks cloud metadata servers where it runs, unless ~ has a cluster file."""
     home = stack.enter_context(tempfile.TemporaryDirectory())
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    workers = {"env_vars": {"HOME": str(Path.home())}}
-    with environment(HOME=home, PYTHONUSERBASE=site.getuserbase(), RAY_USAGE_STATS_ENABLED="0"):
-        ray.init("local", include_dashboard=False, resources={"TPU": 0}, runtime_env=workers, **_QUIET)
+    # Workers inherit that home, with the access token that Ray puts there, so they are told where the caches are.
+    caches = {
+        "XDG_CACHE_HOME": str(cache_folder().parent),
+        "TRITON_HOME": os.environ.get("TRITON_HOME", str(Path.home())),
+    }
+    with environment(HOME=home, PYTHONUSERBASE=site.getuserbase(), RAY_USAGE_STATS_ENABLED="0", **caches):
+        ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)
 
 
 @contextmanager

@@ -1,12 +1,11 @@
-"""Whether each VGG and Xception starts to learn under the default recipe, scaled to a few steps.
+"""Whether each VGG and Xception starts to learn, with the recipe's schedule scaled to a few steps."""
 
-python tests/benchmarks/loss_falls.py CIFAR100_FOLDER [STEPS [MODEL...]]
-"""
-
+import argparse
+import dataclasses
+import fnmatch
 import itertools
 import math
 import statistics
-import sys
 
 from cnnbench.data import load
 from cnnbench.measure.environment import configured, resolve_settings
@@ -16,14 +15,20 @@ from cnnbench.train.job import Feed
 from cnnbench.train.learner import Learner, learning_rate, new_model
 
 if __name__ == "__main__":
-    steps = int(sys.argv[2]) if sys.argv[2:] else 100
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="a folder with CIFAR-100")
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--lr", type=float, default=CIFAR_RECIPE.lr)
+    parser.add_argument("--only", default="*", help="a pattern such as 'vgg*-comb'")
+    options = parser.parse_args()
+    steps, recipe = options.steps, dataclasses.replace(CIFAR_RECIPE, lr=options.lr)
     with configured(resolve_settings("auto", "float32", None, None, seconds=1)) as device:
-        feed = Feed(load("cifar100", sys.argv[1], default="cifar100"), "vgg11", device)
+        feed = Feed(load("cifar100", options.data, default="cifar100"), "vgg11", device)
         print(f"{feed.data.name}, {steps} steps; guessing gives {math.log(100):.2f}")
-        for network in (network for network in (*VGG, *XCEPTION) if network.model in (sys.argv[3:] or [network.model])):
-            learner = Learner(new_model(network, feed.data, 0, device), CIFAR_RECIPE)
-            epochs = (feed.train.shuffled(CIFAR_RECIPE, 0, epoch) for epoch in itertools.count())
+        for network in (network for network in (*VGG, *XCEPTION) if fnmatch.fnmatch(network.label, options.only)):
+            learner = Learner(new_model(network, feed.data, 0, device), recipe)
+            epochs = (feed.train.shuffled(recipe, 0, epoch) for epoch in itertools.count())
             batches = enumerate(itertools.islice(itertools.chain.from_iterable(epochs), steps))
-            losses = [learner.step(batch, learning_rate(CIFAR_RECIPE, step, steps)).item() for step, batch in batches]
+            losses = [learner.step(batch, learning_rate(recipe, step, steps)).item() for step, batch in batches]
             summary = f"first {losses[0]:.2f}, highest {max(losses):.2f}, last ten {statistics.fmean(losses[-10:]):.2f}"
             print(f"{network.label:22}", summary, flush=True)

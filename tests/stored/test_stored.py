@@ -24,7 +24,10 @@ def test_version_1_checkpoint_predicts_as_it_did():
     assert error == pytest.approx(checkpoint.run.history[-1].test_error, abs=0.11)
 
 
-@pytest.mark.parametrize(("kind", "column", "value"), [("layer", "macs", 9472), ("train", "params", 13829), ("model", "baseline_macs", 205850)])
+@pytest.mark.parametrize(
+    ("kind", "column", "value"),
+    [("layer", "macs", 9472), ("train", "params", 13829), ("model", "baseline_macs", 205850)],
+)
 def test_version_1_profiles(kind, column, value):
     profile = records.load(HERE / f"{kind}-1.json")
     assert DOCUMENTS[profile.kind](profile, True).data[0][column] == value
@@ -37,5 +40,7 @@ def test_version_1_plan():
 @pytest.mark.parametrize("path", sorted(ROOT.glob("profiles/*.json")), ids=lambda path: path.stem)
 def test_each_report_is_what_its_profile_renders(path):
     profile = records.load(path)
-    text = formats.to_markdown(DOCUMENTS[profile.kind](profile, False), lambda picture: f"{path.stem}-{picture.name}.png")
+    text = formats.to_markdown(
+        DOCUMENTS[profile.kind](profile, False), lambda picture: f"{path.stem}-{picture.name}.png"
+    )
     assert text == (ROOT / "reports" / f"{path.stem}.md").read_text(encoding="utf-8")

@@ -25,7 +25,7 @@ def build(cin, cout, k, padding):
 
 
 def run(folder, command):
-    subprocess.run([sys.executable, "-m", "cnnbench", *command.split()], cwd=folder, check=True, timeout=300)
+    subprocess.run([sys.executable, "-m", "cnnbench", *command.split()], cwd=folder, check=True, timeout=120)
 
 
 def test_a_lost_workers_case_runs_again(tmp_path):

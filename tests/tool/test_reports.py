@@ -109,22 +109,31 @@ def test_the_page_sorts_and_keeps_names_as_text(cli):
 @pytest.mark.parametrize(
     ("new", "verdict", "status"),
     [
-        (result(8, 2, 1.06), "no clear difference", 0),
-        (result(8, 3, 1.5), "no clear difference", 0),  # the whole machine was slower
-        (result(8, 1.5, 1), "no clear difference", 0),  # only the baseline changed
-        (result(8, 2, 1.15), "slower", 0),
-        (result(8, 2, 1.5), "slower", 1),
-        (result(8, 2, 0.7), "faster", 0),
-        (result(8, 4, 2, threads=1), "slower", 1),
-        (dataclasses.replace(result(8, 2, 1), status="failed", measurement=None), "no longer runs", 1),
+        (result(8, 20, 10.6), "no clear difference", 0),
+        (result(8, 30, 15), "no clear difference", 0),  # the whole machine was slower
+        (result(8, 15, 10), "no clear difference", 0),  # only the baseline changed
+        (result(8, 20, 11.5), "slower", 0),
+        (result(8, 20, 15), "slower", 1),
+        (result(8, 20, 7), "faster", 0),
+        (result(8, 40, 20, threads=1), "slower", 1),
+        (dataclasses.replace(result(8, 20, 10), status="failed", measurement=None), "no longer runs", 1),
     ],
 )
 def test_compare_as_a_gate(cli, new, verdict, status):
-    save("old.json", result(8, 2, 1))
+    save("old.json", result(8, 20, 10))
     save("new.json", new)
     done = cli("compare old.json new.json --fail-on-regression 20 --format csv")
     assert (done.rows[0]["verdict"], done.status) == (verdict, status)
     assert cli("compare old.json new.json").status == 0
+
+
+def test_short_calls_get_a_wider_allowance(cli):
+    save("old.json", result(8, 0.2, 0.1), result(16, 0.2, 0.1))
+    save("new.json", result(8, 0.2, 0.12), result(16, 0.2, 0.15))
+    assert [row["verdict"] for row in cli("compare old.json new.json --format csv").rows] == [
+        "no clear difference",
+        "slower",
+    ]
 
 
 def test_compare_lists_what_differs_and_what_does_not_match(cli):
