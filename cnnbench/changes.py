@@ -39,7 +39,7 @@ def _layer(result: LayerResult, profile: Profile) -> Timed:
     name = f"{result.name}: " if result.name else ""
     subject = f"{name}{result.filter}, {result.pass_name}, {describe_workload(result.workload)}"
     race, more = (
-        result.measurement and result.measurement.race,
+        result.measurement.race if result.measurement else None,
         {"next_k": result.workload.next_k, **asdict(result.mode)},
     )
     return _timed(subject, race, result.settings, result.machine or profile.machine, impl=result.impl, **more)

@@ -23,7 +23,7 @@ ATTEMPTS = 3  # a task that keeps killing its worker is itself the cause
 
 class Slot(NamedTuple):
     node: str
-    index: int
+    number: int  # among the node's GPUs
     cpus: float
     gpus: int
 
