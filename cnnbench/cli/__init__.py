@@ -1,5 +1,6 @@
 """The command line. Each command imports torch inside its function, so that `--help` is quick."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -44,6 +45,8 @@ def _global_options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot encode must not cost the table
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="cnnbench")
     except Failure as error:
