@@ -10,9 +10,8 @@ from cnnbench.analysis import Interval, median_time, paired_speedup
 from cnnbench.records import LayerResult, Machine, Profile, Race, Settings
 from cnnbench.report.layer import describe_workload
 
-# Two processes running the same code differ by up to about this much, which no interval within one process shows.
-BETWEEN_RUNS = 0.1
-SHORT_CALL_S, BETWEEN_SHORT_RUNS = 0.002, 0.3  # these depend far more on where threads and memory happen to land
+# Two processes running the same code have differed by a fifth, which no interval within one process shows.
+BETWEEN_RUNS = 0.3
 # These say nothing about the conditions of a measurement.
 _IGNORED = ("seconds", "precision", "seed", "energy", "host", "gpu_uuid", "memory_bytes")
 _OURS = ("impl", "cnnbench")  # conditions that cannot change the baseline
@@ -94,8 +93,7 @@ class Change:
         if set(self.differing) <= set(_OURS):
             before, after = (paired_speedup(race.baseline, race.candidate) for race in (old, new))
             value, reaches = statistics.median((value, before.value / after.value, 1)), (_reach(before), _reach(after))
-        allowance = BETWEEN_SHORT_RUNS if median_time(old.candidate) < SHORT_CALL_S else BETWEEN_RUNS
-        margin = math.exp(math.hypot(*reaches) + math.log1p(allowance))
+        margin = math.exp(math.hypot(*reaches) + math.log1p(BETWEEN_RUNS))
         return Interval(value, value / margin, value * margin)
 
     @property

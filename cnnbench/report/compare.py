@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cnnbench.analysis import race_warnings
-from cnnbench.changes import BETWEEN_RUNS, BETWEEN_SHORT_RUNS, SHORT_CALL_S, Change, Comparison
+from cnnbench.changes import BETWEEN_RUNS, Change, Comparison
 from cnnbench.records import Profile
 from cnnbench.report.document import MISSING, Block, Document, Notes, Table, fixed, interval, scaled, significant
 from cnnbench.report.machine import describe
@@ -13,7 +13,7 @@ from cnnbench.report.machine import describe
 METHOD = (
     "A change is new time over old. Where conditions are the same, it must also show relative to the stock baseline, "
     f"which removes the machine's drift. The range is both 95% intervals, widened by {BETWEEN_RUNS:.0%} for variation "
-    f"between runs, or by {BETWEEN_SHORT_RUNS:.0%} for calls under {SHORT_CALL_S * 1e3:g} ms."
+    "between runs."
 )
 
 

@@ -109,10 +109,10 @@ def test_the_page_sorts_and_keeps_names_as_text(cli):
 @pytest.mark.parametrize(
     ("new", "verdict", "status"),
     [
-        (result(8, 20, 10.6), "no clear difference", 0),
+        (result(8, 20, 12), "no clear difference", 0),
         (result(8, 30, 15), "no clear difference", 0),  # the whole machine was slower
         (result(8, 15, 10), "no clear difference", 0),  # only the baseline changed
-        (result(8, 20, 11.5), "slower", 0),
+        (result(8, 20, 13.5), "slower", 0),
         (result(8, 20, 15), "slower", 1),
         (result(8, 20, 7), "faster", 0),
         (result(8, 40, 20, threads=1), "slower", 1),
@@ -122,18 +122,9 @@ def test_the_page_sorts_and_keeps_names_as_text(cli):
 def test_compare_as_a_gate(cli, new, verdict, status):
     save("old.json", result(8, 20, 10))
     save("new.json", new)
-    done = cli("compare old.json new.json --fail-on-regression 20 --format csv")
+    done = cli("compare old.json new.json --fail-on-regression 40 --format csv")
     assert (done.rows[0]["verdict"], done.status) == (verdict, status)
     assert cli("compare old.json new.json").status == 0
-
-
-def test_short_calls_get_a_wider_allowance(cli):
-    save("old.json", result(8, 0.2, 0.1), result(16, 0.2, 0.1))
-    save("new.json", result(8, 0.2, 0.12), result(16, 0.2, 0.15))
-    assert [row["verdict"] for row in cli("compare old.json new.json --format csv").rows] == [
-        "no clear difference",
-        "slower",
-    ]
 
 
 def test_compare_lists_what_differs_and_what_does_not_match(cli):
