@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from cnnbench import usercode
 from cnnbench.errors import BadInput
+from cnnbench.fields import is_file_reference
 from cnnbench.filters import FILTERS
 from cnnbench.measure.counting import executed_macs, on_stock_operators
 from cnnbench.models import lenet, plain, sources, xception
@@ -84,7 +85,11 @@ def _converted(network: Network, shape: Shape, classes: int) -> nn.Module:
 def original(source: str, classes: int | None, weights: Path | None, shape: Any) -> tuple[nn.Module, Any]:
     """A model with standard convolutions, and the shape of an image for it: the given one, or else its usual one."""
     if ":" in source:
-        if classes and ".py" in source and not usercode.accepted(usercode.load_factory(source), {"num_classes": 0}):
+        if (
+            classes
+            and is_file_reference(source)
+            and not usercode.accepted(usercode.load_factory(source), {"num_classes": 0})
+        ):
             raise BadInput(f"{source} takes no num_classes argument, so --classes cannot apply.")
         model = sources.build(source, classes)
         shape = shape or sources.usual_input(model)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from cnnbench.analysis import is_busy, paired_speedup, race_warnings
+from cnnbench.analysis import SMALLEST_DIFFERENCE, is_busy, paired_speedup, race_warnings
 from cnnbench.outcomes import Outcome, error_difference, mean
 from cnnbench.presets import EXPERIMENTS
 from cnnbench.printed import FUSED_INFERENCE_SPEEDUP
@@ -155,7 +155,7 @@ def _differences(outcomes: Sequence[Outcome]) -> Iterator[str]:
 def _speed_caveats(outcomes: Sequence[Outcome]) -> Iterator[str]:
     for outcome in outcomes:
         training, network = outcome.training, outcome.training.network
-        if outcome.speedup and outcome.speedup.low > 1.01 * training.baseline_macs / training.macs:
+        if outcome.speedup and outcome.speedup.low > SMALLEST_DIFFERENCE * training.baseline_macs / training.macs:
             yield f"{network.label} passes its counted ratio. The excess comes from the kernels, not from the filter."
         width = round((network.width or 64) * network.multiplier)
         if network.filter == "standard" and network.multiplier != 1 and width % 8:
