@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from cnnbench.records import Conv, Pass, Workload
-from cnnbench_layers.geometry import Axis, CombSpec, fused_axes, resolve_axes, separable_passes
+from cnnbench_layers.geometry import Axis, ConvSpec, fused_axes, resolve_axes, separable_passes
 
 Axes = tuple[Axis, Axis]
 
@@ -60,7 +60,7 @@ def standard_then_pool(work: Workload) -> Cost:
 def comb(work: Workload) -> Cost:
     conv, axes = work.conv, axes_of(work.conv)
     height, width = output_size(axes, work.size)
-    spec = CombSpec(*axes, conv.groups, conv.interleave, conv.phase, 1)
+    spec = ConvSpec(*axes, conv.groups, conv.interleave, conv.phase, 1)
     inputs = conv.cin // conv.groups
     macs = spec.convolved_positions(conv.cout, height, width) * conv.kernel[0] * conv.kernel[1] * inputs
     return Cost(macs, conv.cout * height * width, sums=conv.cin * height * width if inputs > 1 else 0)

@@ -90,7 +90,7 @@ def _separable(conv: Conv, impl: str, order: str, pools: bool) -> nn.Module:
 
 def _separable_entry(name: str, description: str, order: str, pools: bool) -> Filter:
     build, cost = (partial(function, order=order, pools=pools) for function in (_separable, costs.separable))
-    impls = ("reference", "torch", "triton")
+    impls = ("reference", "torch", "numba", "triton")
     return Filter(name, description, build, cost, claims.TABLE1[name].claim, impls, pools)  # type: ignore[arg-type]
 
 
@@ -125,7 +125,7 @@ FILTERS = {
             _fused,
             costs.fused,
             claims.TABLE1["cs"].claim,
-            ("reference", "torch"),
+            ("reference", "torch", "numba"),
             pools=True,
         ),
         _separable_entry("sep-hv", "Separable: 1xK across channels, then Kx1 depthwise", "hv", pools=False),

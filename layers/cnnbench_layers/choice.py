@@ -4,6 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+from cnnbench_layers.geometry import ConvSpec
+from cnnbench_layers.kernels import numba as cpu_kernels
+from cnnbench_layers.kernels import triton as gpu_kernels
+
 IMPLS = ("auto", "reference", "torch", "numba", "triton")
 
 
@@ -18,12 +22,28 @@ class UnsupportedCall(RuntimeError):
         return f"impl={self.impl!r} cannot serve this call: {self.reason}"
 
 
+def unless_refused(impl: str, obstacle: str | None) -> str:
+    if obstacle:
+        raise UnsupportedCall(impl, obstacle)
+    return impl
+
+
+def kernel_obstacle(backend: str, x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> str | None:
+    channels, *shape = weight.shape
+    if shape != [x.shape[1] // spec.groups, spec.rows.kernel, spec.cols.kernel] or channels % spec.groups:
+        return f"the weight's shape {tuple(weight.shape)} does not fit the layer"
+    if bias is not None and bias.shape != (channels,):
+        return f"the bias's shape {tuple(bias.shape)} does not fit the weight"
+    return operand_obstacle(x, weight, bias) or (cpu_kernels if backend == "numba" else gpu_kernels).obstacle(x)
+
+
 def operand_obstacle(x: Tensor, *parameters: Tensor | None) -> str | None:
     """Kernels read raw memory, so they need plain tensors of one dtype on one device."""
+    dtype, device = x.dtype, x.device
     for tensor in (x, *parameters):
         if tensor is None:
             continue
-        if tensor.dtype != x.dtype or tensor.device != x.device:
+        if tensor.dtype != dtype or tensor.device != device:
             return f"the input is {x.dtype} on {x.device}, but a parameter is {tensor.dtype} on {tensor.device}"
         if tensor.layout != torch.strided:
             return f"it needs dense tensors, not {tensor.layout}"

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from cnnbench_layers import comb_stock, ops, stock, trial
-from cnnbench_layers.choice import IMPLS, UnsupportedCall, operand_obstacle, wants_stock_operators
+from cnnbench_layers.choice import IMPLS, kernel_obstacle, unless_refused, wants_stock_operators
 from cnnbench_layers.geometry import (
-    CombSpec,
+    ConvSpec,
     IntOrPair,
     Padding,
     check_channels,
@@ -16,8 +16,6 @@ from cnnbench_layers.geometry import (
     check_input,
     resolve_axes,
 )
-from cnnbench_layers.kernels import numba as cpu_kernels
-from cnnbench_layers.kernels import triton as gpu_kernels
 
 
 class CombConv2d(nn.Module):
@@ -65,9 +63,9 @@ class CombConv2d(nn.Module):
         stock.initialise(self.weight, self.bias)
 
     @property
-    def spec(self) -> CombSpec:
+    def spec(self) -> ConvSpec:
         divisor = (self.out_channels if self.uniform == "paper" else self.in_channels) // self.groups
-        return CombSpec(*self.axes, self.groups, bool(self.interleave), self.phase % 2, divisor)
+        return ConvSpec(*self.axes, self.groups, bool(self.interleave), self.phase % 2, divisor)
 
     def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """The checked, batched input with the weight and bias, all cast as autocast asks."""
@@ -92,7 +90,7 @@ class CombConv2d(nn.Module):
         )
 
 
-def run(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, *, spec: CombSpec) -> Tensor:
+def run(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, *, spec: ConvSpec) -> Tensor:
     if impl == "reference":
         return comb_stock.masked(x, weight, bias, spec)
     if impl == "torch":
@@ -100,30 +98,15 @@ def run(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, *, spec: Comb
     return ops.comb_conv2d(x, weight, bias, spec.flatten(), impl)
 
 
-def choose(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> str:
+def choose(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> str:
     if impl in ("reference", "torch"):
         return impl
     if impl != "auto":
         check_choice("impl", impl, IMPLS)
-        if reason := _obstacle(impl, x, weight, bias, spec):
-            raise UnsupportedCall(impl, reason)
-        return impl
+        return unless_refused(impl, kernel_obstacle(impl, x, weight, bias, spec))
     if wants_stock_operators(x, weight):
         return "reference"
-    if x.is_cuda and not _obstacle("triton", x, weight, bias, spec):
+    if x.is_cuda and not kernel_obstacle("triton", x, weight, bias, spec):
         runner = functools.partial(run, spec=spec)
         return trial.fastest(("comb", spec), runner, (x, weight, bias), stock_impls=("reference", "torch"))
-    # A rule, not a race: on the CPU a seeded run must give the same weights every time.
-    if not _obstacle("numba", x, weight, bias, spec) and cpu_kernels.comb_pays(weight, spec):
-        return "numba"
-    return "reference"
-
-
-def _obstacle(backend: str, x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> str | None:
-    expected = (x.shape[1] // spec.groups, spec.rows.kernel, spec.cols.kernel)
-    if weight.shape[1:] != expected or weight.shape[0] % spec.groups:
-        return f"the weight's shape {tuple(weight.shape)} does not fit the layer"
-    if bias is not None and bias.shape != weight.shape[:1]:
-        return f"the bias's shape {tuple(bias.shape)} does not fit the weight"
-    package = cpu_kernels if backend == "numba" else gpu_kernels
-    return operand_obstacle(x, weight, bias) or package.obstacle(x)
+    return "reference" if kernel_obstacle("numba", x, weight, bias, spec) else "numba"

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from cnnbench_layers import comb, halves, reference
-from cnnbench_layers.geometry import CombSpec, IntOrPair, check_choice
+from cnnbench_layers.geometry import ConvSpec, IntOrPair, check_choice
 from cnnbench_layers.layout import result_format
 
 
@@ -48,7 +48,7 @@ class CombBlock(nn.Module):
             y = self.bn(y)
         return y if x.dim() == 4 else y.squeeze(0)
 
-    def _on_halves(self, x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> Tensor:
+    def _on_halves(self, x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> Tensor:
         cells, uniform = halves.convolve(x, weight, bias, spec.flatten())
         cells = F.relu_(cells)
         if self.norm == "pre":
@@ -56,7 +56,7 @@ class CombBlock(nn.Module):
         planar = result_format(x, weight) == torch.contiguous_format
         return halves.merge(cells, uniform, spec.flatten(), halves.sizes_of(x, weight), planar)
 
-    def _on_merged(self, y: Tensor, spec: CombSpec) -> Tensor:
+    def _on_merged(self, y: Tensor, spec: ConvSpec) -> Tensor:
         batch, channels, height, width = y.shape
         mask = reference.comb_mask(channels, height, width, spec.interleave, spec.phase, y.device)
         if self.norm == "post":
@@ -70,7 +70,7 @@ class CombBlock(nn.Module):
         merged = pairs.scatter(2, index, half.to(y.dtype)).reshape(batch, height, width, channels)
         return merged.permute(0, 3, 1, 2).contiguous(memory_format=result_format(y, y))
 
-    def _on_odd_map(self, y: Tensor, spec: CombSpec) -> Tensor:
+    def _on_odd_map(self, y: Tensor, spec: ConvSpec) -> Tensor:
         _, channels, height, width = y.shape
         momentum, step = self._count_batch(), 2 if spec.interleave else 1
         result = y.clone()

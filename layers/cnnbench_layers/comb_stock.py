@@ -9,19 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cnnbench_layers import reference, stock
-from cnnbench_layers.geometry import Axis, CombSpec
+from cnnbench_layers.geometry import Axis, ConvSpec
 from cnnbench_layers.layout import result_format
 
 EVERY = slice(None)
 
 
-def masked(x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> Tensor:
+def masked(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> Tensor:
     geometry = stock.reference_geometry(spec.rows, spec.cols)
     y = reference.comb_conv2d(x, weight, bias, *geometry, spec.groups, spec.interleave, spec.phase, spec.divisor)
     return y.contiguous(memory_format=result_format(x, weight))
 
 
-def quartered(x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> Tensor:
+def quartered(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> Tensor:
     height, width = spec.rows.output(x.shape[2]), spec.cols.output(x.shape[3])
     per_group = weight.shape[0] // spec.groups
     uniform = _uniform_mapping(x, spec, height, width).unsqueeze(2).expand(-1, -1, per_group, -1, -1)
@@ -47,7 +47,7 @@ def quartered(x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) ->
     return y
 
 
-def _convolved_channels(spec: CombSpec, per_group: int, parity: int) -> list[tuple[slice, slice]]:
+def _convolved_channels(spec: ConvSpec, per_group: int, parity: int) -> list[tuple[slice, slice]]:
     """(groups, channels within each) that are convolved at pixels of this parity."""
     if not spec.interleave:
         return [] if parity else [(EVERY, EVERY)]
@@ -61,7 +61,7 @@ def _every_other(axis: Axis, first: int) -> Axis:
     return Axis(axis.kernel, 2 * axis.stride, axis.before - first * axis.stride, axis.after, axis.dilation)
 
 
-def _uniform_mapping(x: Tensor, spec: CombSpec, height: int, width: int) -> Tensor:
+def _uniform_mapping(x: Tensor, spec: ConvSpec, height: int, width: int) -> Tensor:
     """One value per group and output pixel."""
     sums = x
     if spec.groups != x.shape[1]:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from cnnbench_layers import reference, stock
-from cnnbench_layers.choice import IMPLS, UnsupportedCall
+from cnnbench_layers import ops, reference, stock
+from cnnbench_layers.choice import IMPLS, UnsupportedCall, kernel_obstacle, unless_refused, wants_stock_operators
 from cnnbench_layers.geometry import (
+    ConvSpec,
     IntOrPair,
     Padding,
     check_channels,
@@ -13,6 +14,7 @@ from cnnbench_layers.geometry import (
     check_input,
     fused_axes,
 )
+from cnnbench_layers.kernels import numba as cpu_kernels
 
 
 class FusedConvPool2d(nn.Module):
@@ -47,20 +49,34 @@ class FusedConvPool2d(nn.Module):
     def reset_parameters(self) -> None:
         stock.initialise(self.weight, self.bias)
 
+    def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The checked, batched input with the weight and bias, all cast as autocast asks."""
+        check_input(x.shape, self.in_channels, *self.axes)
+        return stock.autocast_operands(x if x.dim() == 4 else x.unsqueeze(0), self.weight, self.bias)
+
     def implementation(self, x: Tensor) -> str:
         """The implementation that a call on `x` uses."""
-        if self.impl not in ("auto", "reference", "torch"):
-            raise UnsupportedCall(self.impl, "the fused filter is one stock convolution and has no kernel")
-        return "reference" if self.impl == "reference" else "torch"
+        return self._choose(*self.operands(x), ConvSpec(*self.axes, self.groups))
 
     def forward(self, x: Tensor) -> Tensor:
-        check_input(x.shape, self.in_channels, *self.axes)
-        if self.implementation(x) == "torch":
-            return stock.conv2d(x, self.weight, self.bias, *self.axes, self.groups)
-        _, padding, _ = stock.reference_geometry(*self.axes)
-        batch = x if x.dim() == 4 else x.unsqueeze(0)
-        y = reference.fused_conv_pool2d(batch, self.weight, self.bias, padding, self.groups)
+        operands, spec = self.operands(x), ConvSpec(*self.axes, self.groups)
+        impl = self._choose(*operands, spec)
+        if impl == "numba":
+            y = ops.conv2d(*operands, spec.flatten(), impl)
+        elif impl == "torch":
+            y = stock.conv2d(*operands, *self.axes, self.groups)
+        else:
+            y = reference.fused_conv_pool2d(*operands, stock.reference_geometry(*self.axes)[1], self.groups)
         return y if x.dim() == 4 else y.squeeze(0)
+
+    def _choose(self, x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> str:
+        if self.impl == "auto":
+            usable = cpu_kernels.pays(x, weight, spec) and not wants_stock_operators(x, weight)
+            return "numba" if usable and not kernel_obstacle("numba", x, weight, bias, spec) else "torch"
+        check_choice("impl", self.impl, IMPLS)
+        if self.impl == "triton":
+            raise UnsupportedCall(self.impl, "on a GPU the fused filter is one stock convolution and has no kernel")
+        return unless_refused(self.impl, kernel_obstacle("numba", x, weight, bias, spec) if self.impl == "numba" else None)
 
     def extra_repr(self) -> str:
         return (

@@ -1,5 +1,6 @@
 """Convolution geometry: arguments checked and resolved to plain integers."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -39,31 +40,42 @@ class Axis(NamedTuple):
 POINTWISE = Axis(1, 1, 0, 0, 1)
 
 
-class CombSpec(NamedTuple):
-    """All that defines a comb convolution besides its tensors."""
+class ConvSpec(NamedTuple):
+    """All that defines a convolution besides its tensors. The defaults are an ordinary one's."""
 
     rows: Axis
     cols: Axis
     groups: int
-    interleave: bool
-    phase: int  # 0 or 1
-    divisor: int  # of the uniform mapping's sum
+    interleave: bool = False
+    phase: int = 0  # or 1
+    divisor: int = 0  # of comb's uniform mapping
+
+    @property
+    def is_comb(self) -> bool:
+        return self.divisor > 0
 
     def flatten(self) -> list[int]:
         """Operator schemas take lists of integers, not records."""
         return [*self.rows, *self.cols, self.groups, int(self.interleave), self.phase, self.divisor]
 
     @classmethod
-    def unflatten(cls, values: Sequence[int]) -> "CombSpec":
-        groups, interleave, phase, divisor = values[10:]
-        return cls(Axis(*values[:5]), Axis(*values[5:10]), groups, bool(interleave), phase, divisor)
+    def unflatten(cls, values: Sequence[int]) -> "ConvSpec":
+        return _unflattened(*values)
 
     def convolved_positions(self, channels: int, height: int, width: int) -> int:
         """How many elements of one output image are convolved."""
+        if not self.is_comb:
+            return channels * height * width
         even_pixels = (height * width + 1 - self.phase) // 2
         if not self.interleave:
             return even_pixels * channels
         return even_pixels * ((channels + 1) // 2) + (height * width - even_pixels) * (channels // 2)
+
+
+@functools.lru_cache(1024)
+def _unflattened(*values: int) -> ConvSpec:
+    groups, interleave, phase, divisor = values[10:]
+    return ConvSpec(Axis(*values[:5]), Axis(*values[5:10]), groups, bool(interleave), phase, divisor)
 
 
 def pair(value: IntOrPair, name: str, minimum: int = 1) -> tuple[int, int]:

@@ -12,16 +12,16 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from cnnbench_layers import ops
-from cnnbench_layers.geometry import CombSpec
+from cnnbench_layers.geometry import ConvSpec
 from cnnbench_layers.layout import new_gradients
 
 
-def fits(x: Tensor, weight: Tensor, spec: CombSpec) -> bool:
+def fits(x: Tensor, weight: Tensor, spec: ConvSpec) -> bool:
     pixels = spec.rows.output(x.shape[2]) * spec.cols.output(x.shape[3])
     return pixels % 2 == 0 and not (spec.interleave and weight.shape[0] // spec.groups % 2)
 
 
-def cell_order(channels: int, spec: CombSpec) -> Tensor:
+def cell_order(channels: int, spec: ConvSpec) -> Tensor:
     """The channel that each column of `cells` holds."""
     order = torch.arange(channels, device="cpu")
     return order.view(-1, 2).t().flatten() if spec.interleave else order
@@ -33,18 +33,18 @@ def sizes_of(x: Tensor, weight: Tensor) -> list[int]:
 
 
 def _layer(spec: list[int], sizes: list[int]) -> Any:
-    return ops.kernels("numba").Layer(CombSpec.unflatten(spec), *sizes)
+    return ops.kernels("numba").Layer(ConvSpec.unflatten(spec), *sizes)
 
 
 def _full_size(spec: list[int], sizes: list[int]) -> tuple[int, int]:
-    comb = CombSpec.unflatten(spec)
+    comb = ConvSpec.unflatten(spec)
     return comb.rows.output(sizes[2]), comb.cols.output(sizes[3])
 
 
 def _empty_halves(like: Tensor, spec: list[int], sizes: list[int]) -> tuple[Tensor, Tensor]:
     height, width = _full_size(spec, sizes)
     pairs = like.shape[0] * (height * width // 2)
-    return like.new_empty(pairs, sizes[1]), like.new_empty(pairs, 2 * CombSpec.unflatten(spec).groups)
+    return like.new_empty(pairs, sizes[1]), like.new_empty(pairs, 2 * ConvSpec.unflatten(spec).groups)
 
 
 def _empty_full(cells: Tensor, uniform: Tensor, spec: list[int], sizes: list[int], planar: bool) -> Tensor:
@@ -58,13 +58,13 @@ def _format(planar: bool) -> torch.memory_format:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int]) -> tuple[Tensor, Tensor]:
-    return ops.kernels("numba").forward_halves(x, weight, bias, CombSpec.unflatten(spec))
+    return ops.kernels("numba").forward_halves(x, weight, bias, ConvSpec.unflatten(spec))
 
 
 def _convolve_backward(
     cells: Tensor, uniform: Tensor, x: Tensor, weight: Tensor, spec: list[int], needs: list[bool]
 ) -> list[Tensor]:
-    gradients = ops.kernels("numba").backward_halves(cells, uniform, x, weight, CombSpec.unflatten(spec), needs)
+    gradients = ops.kernels("numba").backward_halves(cells, uniform, x, weight, ConvSpec.unflatten(spec), needs)
     return ops.only_needed(gradients, needs)
 
 
@@ -97,7 +97,7 @@ split = ops.define(
 def _convolve_gradients(ctx: Any, cells: Tensor, uniform: Tensor) -> ops.Gradients:
     needs, (x, weight, _), (spec,) = ops.operand_needs(ctx), ctx.saved_tensors, ctx.settings
     if torch.is_grad_enabled():
-        comb = CombSpec.unflatten(spec)
+        comb = ConvSpec.unflatten(spec)
         filled = weight.shape[0] // comb.groups // (2 if comb.interleave else 1)
         full = merge(cells, uniform / filled, spec, sizes_of(x, weight), False)
         gradients = ops.differentiable_gradients(ctx, full)

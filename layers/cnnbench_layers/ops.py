@@ -1,12 +1,13 @@
-"""The comb kernels as torch operators, with their shapes, gradients and FLOP formulas.
+"""The convolution kernels as torch operators, with their shapes, gradients and FLOP formulas.
 
-A backend is a package under `kernels` whose `comb` module has `forward` and `backward`.
+A backend is a package under `kernels` whose `comb` module has `forward` and `backward`. Comb and ordinary
+convolution differ only in their spec, and have separate operators so that a profile names what ran.
 """
 
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from cnnbench_layers import comb_stock
-from cnnbench_layers.geometry import CombSpec
+from cnnbench_layers import comb_stock, eager, stock
+from cnnbench_layers.geometry import ConvSpec
 from cnnbench_layers.layout import new_gradients, new_output
 
 # Not `custom_op`: its first call imports the compiler stack, which takes over a second.
@@ -37,18 +38,17 @@ def kernels(backend: str) -> ModuleType:
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int], backend: str) -> Tensor:
-    return kernels(backend).forward(x, weight, bias, CombSpec.unflatten(spec))
+    return kernels(backend).forward(x, weight, bias, ConvSpec.unflatten(spec))
 
 
 def _forward_fake(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int], backend: str) -> Tensor:
-    comb = CombSpec.unflatten(spec)
-    return new_output(x, weight, comb.rows, comb.cols)
+    return new_output(x, weight, *ConvSpec.unflatten(spec)[:2])
 
 
 def _backward(
     grad: Tensor, x: Tensor, weight: Tensor, spec: list[int], backend: str, needs: list[bool]
 ) -> list[Tensor]:
-    return only_needed(kernels(backend).backward(grad, x, weight, CombSpec.unflatten(spec), tuple(needs)), needs)
+    return only_needed(kernels(backend).backward(grad, x, weight, ConvSpec.unflatten(spec), tuple(needs)), needs)
 
 
 def _backward_fake(
@@ -67,18 +67,6 @@ def spread(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
     return tuple(next(remaining) if needed else None for needed in needs)
 
 
-comb_conv2d = define(
-    "comb_conv2d(Tensor x, Tensor weight, Tensor? bias, int[] spec, str backend) -> Tensor",
-    _forward,
-    _forward_fake,
-)
-comb_conv2d_backward = define(
-    "comb_conv2d_backward(Tensor grad, Tensor x, Tensor weight, int[] spec, str backend, bool[] needs) -> Tensor[]",
-    _backward,
-    _backward_fake,
-)
-
-
 def save_operands(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs[:3])
     ctx.settings = inputs[3:]
@@ -93,27 +81,16 @@ def differentiable_gradients(ctx: Any, grad: Tensor) -> list[Tensor]:
     # Views, so that the derivative stops here even where the weight also helped to produce x.
     x, weight, bias = (None if t is None else t.view_as(t) for t in ctx.saved_tensors)
     assert x is not None and weight is not None
-    y = comb_stock.masked(x, weight, bias, CombSpec.unflatten(ctx.settings[0]))
+    spec = ConvSpec.unflatten(ctx.settings[0])
+    y = comb_stock.masked(x, weight, bias, spec) if spec.is_comb else stock.conv2d(x, weight, bias, *spec[:3])
     wanted = only_needed((x, weight, bias), operand_needs(ctx))
     return list(torch.autograd.grad(y, wanted, grad, create_graph=True))
 
 
-def _gradients(ctx: Any, grad: Tensor) -> Gradients:
-    needs = operand_needs(ctx)
-    if torch.is_grad_enabled():
-        gradients = differentiable_gradients(ctx, grad)
-    else:
-        gradients = comb_conv2d_backward(grad, *ctx.saved_tensors[:2], *ctx.settings, needs)
-    return *spread(gradients, needs), None, None
-
-
-torch.library.register_autograd(comb_conv2d, _gradients, setup_context=save_operands, lib=LIBRARY)
-
-
 def convolution_flops(x_shape: Sequence[int], weight_shape: Sequence[int], spec: list[int]) -> int:
     """Like torch's own formulas: convolution only, two per multiply-add, padding taps included."""
-    comb = CombSpec.unflatten(spec)
-    positions = comb.convolved_positions(weight_shape[0], comb.rows.output(x_shape[2]), comb.cols.output(x_shape[3]))
+    conv = ConvSpec.unflatten(spec)
+    positions = conv.convolved_positions(weight_shape[0], conv.rows.output(x_shape[2]), conv.cols.output(x_shape[3]))
     return 2 * x_shape[0] * positions * math.prod(weight_shape[1:])
 
 
@@ -121,11 +98,37 @@ def gradient_flops(x_shape: Sequence[int], weight_shape: Sequence[int], spec: li
     return convolution_flops(x_shape, weight_shape, spec) * (needs[0] + (needs[1] or needs[2]))
 
 
-@register_flop_formula(torch.ops.cnnbench.comb_conv2d)
 def _forward_flops(x: Any, weight: Any, bias: Any, spec: list[int], backend: str, **_: Any) -> int:
     return convolution_flops(x, weight, spec)
 
 
-@register_flop_formula(torch.ops.cnnbench.comb_conv2d_backward)
 def _backward_flops(grad: Any, x: Any, weight: Any, spec: list[int], backend: str, needs: list[bool], **_: Any) -> int:
     return gradient_flops(x, weight, spec, needs)
+
+
+def _define_convolution(name: str) -> Callable[..., Tensor]:
+    forward = define(
+        f"{name}(Tensor x, Tensor weight, Tensor? bias, int[] spec, str backend) -> Tensor", _forward, _forward_fake
+    )
+    backward = define(
+        f"{name}_backward(Tensor grad, Tensor x, Tensor weight, int[] spec, str backend, bool[] needs) -> Tensor[]",
+        _backward,
+        _backward_fake,
+    )
+    register_flop_formula(forward.overloadpacket)(_forward_flops)
+    register_flop_formula(backward.overloadpacket)(_backward_flops)
+    run_backward = eager.direct(backward, _backward)
+
+    def gradients(ctx: Any, grad: Tensor) -> Gradients:
+        needs = operand_needs(ctx)
+        if torch.is_grad_enabled():
+            found = differentiable_gradients(ctx, grad)
+        else:
+            found = run_backward(grad, *ctx.saved_tensors[:2], *ctx.settings, needs)
+        return *spread(found, needs), None, None
+
+    torch.library.register_autograd(forward, gradients, setup_context=save_operands, lib=LIBRARY)
+    return eager.differentiable(forward, _forward, save_operands, gradients)
+
+
+comb_conv2d, conv2d = _define_convolution("comb_conv2d"), _define_convolution("conv2d")

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cnnbench_layers import reference, separable_ops, stock, trial
-from cnnbench_layers.choice import IMPLS, UnsupportedCall, operand_obstacle, wants_stock_operators
+from cnnbench_layers import ops, reference, separable_ops, stock, trial
+from cnnbench_layers.choice import IMPLS, operand_obstacle, unless_refused, wants_stock_operators
 from cnnbench_layers.geometry import (
+    ConvSpec,
     IntOrPair,
     Padding,
     check_channels,
@@ -17,6 +18,7 @@ from cnnbench_layers.geometry import (
     resolve_axes,
     separable_passes,
 )
+from cnnbench_layers.kernels import numba as cpu_kernels
 from cnnbench_layers.kernels import triton as gpu_kernels
 from cnnbench_layers.kernels.triton import strips
 
@@ -90,33 +92,36 @@ class SpatialSeparableConv2d(nn.Module):
             geometry = stock.reference_geometry(rows, cols)
             return reference.separable_conv2d(x, first, second, self.order, *geometry, self.groups)
         first_axes, second_axes = separable_passes(rows, cols, self.order)
-        between = stock.conv2d(x, *first, *first_axes, self.groups)
-        return stock.conv2d(between, *second, *second_axes, self.out_channels)
+        specs = ConvSpec(*first_axes, self.groups), ConvSpec(*second_axes, self.out_channels)
+        for (weight, bias), spec in zip((first, second), specs, strict=True):
+            if impl == "numba":
+                x = ops.conv2d(x, weight, bias, spec.flatten(), impl)
+            else:
+                x = stock.conv2d(x, weight, bias, *spec[:3])
+        return x
 
     def _choose(self, operands: tuple[Any, ...]) -> str:
         check_choice("impl", self.impl, IMPLS)
-        if self.impl == "numba":
-            raise UnsupportedCall(self.impl, "the separable filters have no such kernel")
-        if self.impl == "triton" and (reason := self._obstacle(operands)):
-            raise UnsupportedCall(self.impl, reason)
+        if self.impl in ("numba", "triton"):
+            return unless_refused(self.impl, self._obstacle(self.impl, operands))
         if self.impl != "auto":
             return self.impl
-        if not operands[0].is_cuda or wants_stock_operators(*operands[:2]) or self._obstacle(operands):
+        backend = "triton" if operands[0].is_cuda else "numba"
+        if wants_stock_operators(*operands[:2]) or self._obstacle(backend, operands):
             return "torch"
+        if backend == "numba":
+            return backend
         return trial.fastest(("separable", self.axes, self.order), self._run, operands, stock_impls=("torch",))
 
-    def _obstacle(self, operands: tuple[Any, ...]) -> str | None:
+    def _obstacle(self, backend: str, operands: tuple[Any, ...]) -> str | None:
         (rows, cols), channels = self.axes, self.out_channels
-        first, second = ((r.kernel, c.kernel) for r, c in separable_passes(rows, cols, self.order))
-        shapes = (
-            (channels, self.in_channels // self.groups, *first),
-            (channels,),
-            (channels, 1, *second),
-            (channels,),
-        )
+        first, second = ((1, cols.kernel), (rows.kernel, 1))[:: 1 if self.order == "hv" else -1]
+        shapes = (channels, self.in_channels // self.groups, *first), (channels,), (channels, 1, *second), (channels,)
         for parameter, shape in zip(operands[1:], shapes, strict=True):
             if parameter is not None and parameter.shape != shape:
                 return f"a parameter's shape {tuple(parameter.shape)} does not fit the layer"
+        if backend == "numba":
+            return operand_obstacle(*operands) or cpu_kernels.obstacle(operands[0])
         return (
             operand_obstacle(*operands) or gpu_kernels.obstacle(operands[0]) or strips.obstacle(rows, cols, self.order)
         )

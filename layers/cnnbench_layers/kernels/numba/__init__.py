@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from cnnbench_layers.geometry import CombSpec
+from cnnbench_layers.geometry import ConvSpec
 
 
 def obstacle(x: Tensor) -> str | None:
@@ -14,6 +14,9 @@ def obstacle(x: Tensor) -> str | None:
     return None
 
 
-def comb_pays(weight: Tensor, spec: CombSpec) -> bool:
-    """The kernels vectorise over a group's channels, so narrow groups leave most lanes idle."""
-    return weight.shape[0] // spec.groups >= (2 if spec.groups == 1 else 8)
+def pays(x: Tensor, weight: Tensor, spec: ConvSpec) -> bool:
+    """Whether the kernels beat the stock operator at an ordinary convolution.
+
+    A rule, not a race: on the CPU a seeded run must give the same weights every time.
+    """
+    return True

@@ -20,7 +20,7 @@ from cnnbench_layers.kernels.numba.vector import (
     splat,
     store,
     store_part,
-    zip_lanes,
+    transposed,
 )
 
 PIXEL_BLOCK = 64
@@ -36,10 +36,7 @@ def _transpose_square(builder: ir.IRBuilder, *values: Any) -> None:
     for row in map(I64, range(LANES)):
         present = builder.select(builder.icmp_signed("<", row, rows), row, last)
         lines.append(load_part.emit(builder, source, builder.mul(present, source_pitch), cols))
-    for _ in range(LANES.bit_length() - 1):  # log2(LANES) perfect shuffles make a transposition
-        halves = zip(lines[: LANES // 2], lines[LANES // 2 :], strict=True)
-        lines = [line for pair in halves for line in zip_lanes.emit(builder, *pair)]
-    for col, line in enumerate(lines):
+    for col, line in enumerate(transposed(builder, lines)):
         with builder.if_then(builder.icmp_signed("<", I64(col), cols), likely=True):
             store_part.emit(builder, target, builder.mul(I64(col), target_pitch), line, rows)
 

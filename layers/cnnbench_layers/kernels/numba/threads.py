@@ -8,11 +8,12 @@ import array
 import ctypes
 import functools
 import hashlib
+import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -21,23 +22,28 @@ from llvmlite import ir
 from numba import types
 from numba.core import config
 from numba.core.compiler_lock import global_compiler_lock
+from torch import Tensor
 
 from cnnbench_layers.cache import cache_folder
 from cnnbench_layers.kernels.numba.target import UNIT
-from cnnbench_layers.kernels.numba.vector import I64, Int, Ints, at, instruction
+from cnnbench_layers.kernels.numba.vector import I32, I64, Int, Ints, at, instruction, ints
 
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "_nrt": False}
 # For what kernels call. Python cannot call these.
 routine = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)
 inlined = numba.njit(no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
 
-_HEADER = ("next_item", "next_thread", "items", "body", "scratch", "scratch_size")
-_LINE = 16  # floats in a cache line
+_HEADER = ("next_thread", "threads", "items", "body", "scratch", "scratch_size", "claims", "thread_number")
+_CLAIM = 16  # integers between two threads' counters, so that they share no cache line
+CPU = torch.device("cpu")
+LINE = 16  # floats in a cache line
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 Body = Callable[[Any, int, int], None]
 # Looked up through torch's library, which finds the runtime that torch itself uses.
-_run_team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_runtime = ctypes.CDLL(torch._C.__file__)
+_run_team = getattr(_runtime, "GOMP_parallel", None)
 if _run_team is not None:
+    _THREAD_NUMBER = ctypes.cast(_runtime.omp_get_thread_num, ctypes.c_void_p).value or 0
     _run_team.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
     _run_team.restype = None
 
@@ -53,18 +59,37 @@ def _call(builder: ir.IRBuilder, address: Any, *values: Any) -> None:
     builder.call(builder.inttoptr(address, function_type.as_pointer()), values)
 
 
+@instruction(Int(Int))
+def _thread_number(builder: ir.IRBuilder, address: Any) -> Any:
+    return builder.sext(builder.call(builder.inttoptr(address, ir.FunctionType(I32, []).as_pointer()), []), I64)
+
+
 def _work(job: Any) -> None:
-    """What each thread runs. `job` starts with `_HEADER`."""
-    scratch = job[4] + 4 * job[5] * _count_off(at(job, 1))
-    item = _count_off(job)
-    while item < job[2]:
-        _call(job[3], job, item, scratch)
-        item = _count_off(job)
+    """What each thread runs. `job` starts with `_HEADER`.
+
+    A thread starts on its own range of items, as in torch's operators, so that it finds the data in its own cache.
+    Then it helps the others.
+    """
+    items, threads, claims = job[2], job[1], ints(job[6])
+    thread = _thread_number(job[7]) if job[7] else _count_off(job)
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        claimed, first, end = at(claims, owner * _CLAIM), items * owner // threads, items * (owner + 1) // threads
+        item = first + _count_off(claimed)
+        while item < end:
+            _call(job[3], job, item, job[4] + 4 * job[5] * thread)
+            item = first + _count_off(claimed)
 
 
 def whole_lines(count: int) -> int:
     """Round a number of floats up, so that what follows them stays aligned."""
-    return -(-count // _LINE) * _LINE
+    return -(-count // LINE) * LINE
+
+
+def scratch_areas(**sizes: int) -> dict[str, int]:
+    """Lay areas end to end: `NAME_at` for each after the first, and `scratch_size`."""
+    ends = list(itertools.accumulate(map(whole_lines, sizes.values())))
+    return {f"{name}_at": end for name, end in zip(list(sizes)[1:], ends, strict=False)} | {"scratch_size": ends[-1]}
 
 
 @functools.cache
@@ -104,37 +129,56 @@ class Kernel:
         self.body, self.fields = body, fields.split()
 
     @functools.cached_property
-    def _entries(self) -> tuple[Any, int]:
+    def entries(self) -> tuple[Any, int]:
         record = numba.from_dtype(np.dtype([(name, np.int64) for name in (*_HEADER, *self.fields)]))
-        return _compile(_work, Ints).address, _compile(self.body, record, Int, Int).address
+        return _Worker(_compile(_work, Ints).address), _compile(self.body, record, Int, Int).address
 
     def load(self) -> None:
-        self._entries  # noqa: B018
+        self.entries  # noqa: B018
+
+    def prepare(self, threads: int, items: int, scratch_size: int = 0, owners: Any = None, **fields: int) -> "Launch":
+        """Fix the trailing fields, and `scratch_size` floats per thread. `owners` hold what those fields point to."""
+        fixed = array.array("q", [fields[name] for name in self.fields[len(self.fields) - len(fields) :]])
+        return Launch(self, min(threads, items), items, whole_lines(scratch_size), fixed, owners)
 
     def __call__(self, threads: int, items: int, scratch_size: int = 0, **fields: int) -> None:
-        """Run the items, with `scratch_size` floats per thread. The caller keeps what the fields point to."""
-        threads, scratch_size = min(threads, items), whole_lines(scratch_size)
+        self.prepare(threads, items, scratch_size, **fields)()
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    threads: int
+    items: int
+    scratch_size: int
+    fixed: array.array
+    owners: Any
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        """Run the items. The tensors' addresses are the leading fields."""
+        kernel, threads, items, scratch_size, fixed, _ = self
         if threads == 0:
             return
-        work, body = self._entries
+        work, body = kernel.entries
         # From torch, so that memory measurements see it.
-        scratch = torch.empty(threads * scratch_size, dtype=torch.float32, device="cpu")
-        header = (0, 0, items, body, scratch.data_ptr(), scratch_size)
-        job = array.array("q", [*header, *map(fields.__getitem__, self.fields)])
+        scratch = torch.empty(threads * scratch_size, dtype=torch.float32, device=CPU)
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        claims, on_team = array.array("q", [0]) * (threads * _CLAIM), threads > 1 and _run_team is not None
+        header = 0, threads, items, body, scratch.data_ptr(), scratch_size, claims.buffer_info()[0]
+        job = array.array("q", [*header, _THREAD_NUMBER if on_team else 0, *addresses]) + fixed
         address = job.buffer_info()[0]
         if threads == 1:
-            _Worker(work)(address)
+            work(address)
         elif _run_team is not None:
             _run_team(work, address, threads, 0)
         else:  # torch built without the GNU OpenMP interface
             with ThreadPoolExecutor(threads) as pool:
-                pool.map(_Worker(work), [address] * threads)
+                pool.map(work, [address] * threads)
 
 
 def kernel(fields: str) -> Callable[[Body], Kernel]:
     return lambda body: Kernel(body, fields)
 
 
-def threads_for(operations: int) -> int:
+def threads_for(operations: int, available: int | None = None) -> int:
     """Torch's thread count, or fewer where waking a thread costs more than its share of the work."""
-    return max(1, min(torch.get_num_threads(), operations // 200_000))
+    return max(1, min(available or torch.get_num_threads(), operations // 200_000))

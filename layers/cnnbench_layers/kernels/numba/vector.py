@@ -63,7 +63,7 @@ def shuffle(builder: ir.IRBuilder, a: Any, b: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
 
-def _repeat(builder: ir.IRBuilder, scalar: Any) -> Any:
+def repeat(builder: ir.IRBuilder, scalar: Any) -> Any:
     undefined = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
     return shuffle(builder, builder.insert_element(undefined, scalar, I32(0)), undefined, [0] * LANES)
 
@@ -72,9 +72,19 @@ def _address(builder: ir.IRBuilder, pointer: Any, offset: Any) -> Any:
     return builder.bitcast(builder.gep(pointer, [offset]), VECTOR.as_pointer())
 
 
-def _first_lanes(builder: ir.IRBuilder, count: Any) -> Any:
+def first_lanes(builder: ir.IRBuilder, count: Any) -> Any:
     lanes = ir.Constant(ir.VectorType(I32, LANES), list(range(LANES)))
-    return builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(count, I32)))
+    return builder.icmp_signed("<", lanes, repeat(builder, builder.trunc(count, I32)))
+
+
+def masked_load(builder: ir.IRBuilder, pointer: Any, offset: Any, mask: Any) -> Any:
+    operands = _address(builder, pointer, offset), I32(4), mask, VECTOR(None)
+    return call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", VECTOR, *operands)
+
+
+def masked_store(builder: ir.IRBuilder, pointer: Any, offset: Any, value: Any, mask: Any) -> None:
+    operands = value, _address(builder, pointer, offset), I32(4), mask
+    call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *operands)
 
 
 @instruction(Floats(Int))
@@ -95,7 +105,7 @@ def at(_: Any, pointer: Any, offset: Any) -> Any:
 
 @instruction(Vec(Float))
 def splat(builder: ir.IRBuilder, scalar: Any) -> Any:
-    return _repeat(builder, scalar)
+    return repeat(builder, scalar)
 
 
 @instruction(Vec(Floats, Int))
@@ -116,8 +126,7 @@ def load_part(builder: ir.IRBuilder, pointer: Any, offset: Any, count: Any) -> A
         with whole:
             builder.store(load.emit(builder, pointer, offset), result)
         with part:
-            masked = _address(builder, pointer, offset), I32(4), _first_lanes(builder, count), VECTOR(None)
-            builder.store(call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", VECTOR, *masked), result)
+            builder.store(masked_load(builder, pointer, offset, first_lanes(builder, count)), result)
     return builder.load(result)
 
 
@@ -128,8 +137,7 @@ def store_part(builder: ir.IRBuilder, pointer: Any, offset: Any, value: Any, cou
         with whole:
             store.emit(builder, pointer, offset, value)
         with part:
-            masked = value, _address(builder, pointer, offset), I32(4), _first_lanes(builder, count)
-            call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *masked)
+            masked_store(builder, pointer, offset, value, first_lanes(builder, count))
 
 
 @instruction(types.void(Floats, Int))
@@ -142,6 +150,11 @@ def prefetch(builder: ir.IRBuilder, pointer: Any, offset: Any) -> None:
 @instruction(Vec(Vec, Vec))
 def add(builder: ir.IRBuilder, a: Any, b: Any) -> Any:
     return builder.fadd(a, b)
+
+
+@instruction(Vec(Vec, Vec))
+def divide(builder: ir.IRBuilder, a: Any, b: Any) -> Any:
+    return builder.fdiv(a, b)
 
 
 @instruction(Vec(Vec, Vec, Vec))
@@ -166,3 +179,31 @@ def zip_lanes(builder: ir.IRBuilder, even: Any, odd: Any) -> Any:
 def unzip_lanes(builder: ir.IRBuilder, low: Any, high: Any) -> Any:
     """The even and the odd lanes of two consecutive vectors."""
     return tuple(shuffle(builder, low, high, range(first, 2 * LANES, 2)) for first in (0, 1))
+
+
+def zip_quads(builder: ir.IRBuilder, even: Any, odd: Any) -> list[Any]:
+    """As `zip_lanes`, but within each four lanes, which is cheaper on x86."""
+    order = [lane // 4 * 4 + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)]
+    return [shuffle(builder, even, odd, [index + half for index in order]) for half in (0, 2)]
+
+
+def unzip_quads(builder: ir.IRBuilder, low: Any, high: Any, first: int) -> Any:
+    """The even or the odd operand of `zip_quads`, from its results."""
+    order = [lane // 4 * 4 + lane % 2 * 2 + first + lane % 4 // 2 * LANES for lane in range(LANES)]
+    return shuffle(builder, low, high, order)
+
+
+def transposed(builder: ir.IRBuilder, lines: list[Any]) -> list[Any]:
+    """Each 4x4 square is transposed in place, and then the squares themselves."""
+    for _ in range(2):
+        pairs = ((lines[i], lines[i + 2]) for i in range(LANES) if i % 4 < 2)
+        lines = [line for pair in pairs for line in zip_quads(builder, *pair)]
+    even_quads = [lane // 4 * 8 + lane % 4 for lane in range(LANES)]
+    for _ in range(LANES.bit_length() - 3):
+        lines = [
+            shuffle(builder, lines[i], lines[i + 4], [index + odd for index in even_quads])
+            for odd in (0, 4)
+            for i in range(LANES)
+            if i % 8 < 4
+        ]
+    return lines

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cnnbench_layers.geometry import CombSpec
+from cnnbench_layers.geometry import ConvSpec
 from cnnbench_layers.kernels.triton import comb_dense, comb_dense_gradients, comb_depthwise
 from cnnbench_layers.kernels.triton.launch import Launch
 from cnnbench_layers.kernels.triton.parts import add_up, new_parts
@@ -40,7 +40,7 @@ class Taps(NamedTuple):
     cols_alternate: bool
 
     @classmethod
-    def of(cls, spec: CombSpec) -> "Taps":
+    def of(cls, spec: ConvSpec) -> "Taps":
         rows, cols = spec.rows, spec.cols
         down, across = math.gcd(rows.stride, rows.dilation), math.gcd(cols.stride, cols.dilation)
         alternate = rows.dilation // down % 2 == 1, cols.dilation // across % 2 == 1
@@ -53,7 +53,7 @@ class Gradients(NamedTuple):
     bias: Tensor | None
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> Tensor:
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> Tensor:
     y = new_output(x, weight, spec.rows, spec.cols)
     if y.numel() > 0:
         run = _depthwise_forward if weight.shape[1] == 1 else _dense_forward
@@ -61,7 +61,7 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: CombSpec) -> T
     return y
 
 
-def backward(grad: Tensor, x: Tensor, weight: Tensor, spec: CombSpec, needs: Sequence[bool]) -> Gradients:
+def backward(grad: Tensor, x: Tensor, weight: Tensor, spec: ConvSpec, needs: Sequence[bool]) -> Gradients:
     results = Gradients(*new_gradients(x, weight, needs))
     # Strides are compiled in, and the output's layout is the one that `auto` has verified.
     grad = grad.contiguous(memory_format=result_format(x, weight))
@@ -76,11 +76,11 @@ def _pairs(y: Tensor) -> int:
     return y.shape[0] * ceil_div(y.shape[2] * y.shape[3], 2)
 
 
-def _parities(spec: CombSpec) -> int:
+def _parities(spec: ConvSpec) -> int:
     return 2 if spec.interleave else 1
 
 
-def _half(weight: Tensor, spec: CombSpec) -> int:
+def _half(weight: Tensor, spec: ConvSpec) -> int:
     return ceil_div(weight.shape[0] // spec.groups, _parities(spec))
 
 
@@ -88,7 +88,7 @@ def _programs(tile: Tile, rows: int, cols: int) -> int:
     return ceil_div(rows, tile.rows) * ceil_div(cols, tile.cols)
 
 
-def _dense_forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, spec: CombSpec) -> None:
+def _dense_forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, spec: ConvSpec) -> None:
     x, weight, half = channels_innermost(x), dense_filters(weight), _half(weight, spec)
     tall = y.element_size() == 2 and allows_vectors(y, len(weight) // spec.groups)
     Launch(
@@ -100,7 +100,7 @@ def _dense_forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, sp
     ).run(product_tiles(PRODUCT, x, weight.shape[1], half, tall=tall))
 
 
-def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, spec: CombSpec, results: Gradients) -> None:
+def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, spec: ConvSpec, results: Gradients) -> None:
     batch, channels, height, width = grad.shape
     half, runs = _half(weight, spec), ceil_div(_pairs(grad), RUN)
     packed = uniform_sums = by_pair = None
@@ -124,7 +124,7 @@ def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, spec: CombSpec, res
         _dense_weight_gradient(by_pair, view_of(grad), channels_innermost(x), results.weight, spec)
 
 
-def _transposed_filters(weight: Tensor, spec: CombSpec) -> Tensor:
+def _transposed_filters(weight: Tensor, spec: ConvSpec) -> Tensor:
     """(input channel, HALF, tap, even or odd output channel), with HALF contiguous, as TF32 `wgmma` needs."""
     filters = weight.unflatten(0, (spec.groups, -1))
     if filters.shape[1] % _parities(spec):
@@ -134,7 +134,7 @@ def _transposed_filters(weight: Tensor, spec: CombSpec) -> Tensor:
 
 
 def _dense_input_gradient(
-    packed: Tensor, uniform_sums: Tensor | None, weight: Tensor, grad_x: Tensor, spec: CombSpec
+    packed: Tensor, uniform_sums: Tensor | None, weight: Tensor, grad_x: Tensor, spec: ConvSpec
 ) -> None:
     batch, _, height, width = grad_x.shape
     down, across = 2 * spec.rows.stride, 2 * spec.cols.stride
@@ -150,7 +150,7 @@ def _dense_input_gradient(
     ).run(product_tiles(PRODUCT, packed, filters.shape[1], inputs, tall=allows_vectors(grad_x, inputs)))
 
 
-def _dense_weight_gradient(by_pair: Tensor, y: View, x: Tensor, grad_weight: Tensor, spec: CombSpec) -> None:
+def _dense_weight_gradient(by_pair: Tensor, y: View, x: Tensor, grad_weight: Tensor, spec: ConvSpec) -> None:
     terms, half = math.prod(grad_weight.shape[1:]), _half(grad_weight, spec)
     tiles = product_tiles(PRODUCT, x, grad_weight.shape[1], half)
     products = _parities(spec) * spec.groups
@@ -170,7 +170,7 @@ def _dense_weight_gradient(by_pair: Tensor, y: View, x: Tensor, grad_weight: Ten
     add_up(parts, grad_weight)
 
 
-def _depthwise_forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, spec: CombSpec) -> None:
+def _depthwise_forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor, spec: ConvSpec) -> None:
     Launch(
         comb_depthwise.comb_depthwise_forward,
         lambda tile: _programs(tile, _pairs(y), len(weight)),
@@ -180,7 +180,7 @@ def _depthwise_forward(x: Tensor, weight: Tensor, bias: Tensor | None, y: Tensor
     ).run((streaming_tile(view_of(y), len(weight)),))
 
 
-def _depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, spec: CombSpec, results: Gradients) -> None:
+def _depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, spec: ConvSpec, results: Gradients) -> None:
     batch, channels, height, width = x.shape
     if results.x is not None:
         lattices = min(spec.rows.stride, height) * min(spec.cols.stride, width)

@@ -1,6 +1,6 @@
 """Device functions that turn program numbers into pixels and pixels into addresses.
 
-Names in capitals are known at compile time. X and Y are `View`s, SPEC is a `CombSpec`, and WINDOW any
+Names in capitals are known at compile time. X and Y are `View`s, SPEC is a `ConvSpec`, and WINDOW any
 record with an `Axis` for its `rows` and its `cols`.
 """
 

@@ -1,4 +1,4 @@
-"""Comb's weight and bias gradients: the input correlated with the convolved cells of the output's gradient.
+"""The weight and bias gradients: the input correlated with the convolved cells of the output's gradient.
 
 An item is a panel of one parity's slots by a block of input channels, over one part of the pixels. Parts
 write separate copies of the gradient, so the result does not depend on which thread took which item.
@@ -6,9 +6,9 @@ write separate copies of the gradient, so the result does not depend on which th
 
 from typing import Any
 
-from cnnbench_layers.kernels.numba.convolve import panel_of, slot_channels
+from cnnbench_layers.kernels.numba.wide.convolve import panel_of, slot_channels
 from cnnbench_layers.kernels.numba.copying import clear, copy_box, share
-from cnnbench_layers.kernels.numba.lattices import (
+from cnnbench_layers.kernels.numba.wide.lattices import (
     COLS,
     FIRST_TAP,
     PARITY,
@@ -22,7 +22,7 @@ from cnnbench_layers.kernels.numba.lattices import (
 )
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import kernel, routine
-from cnnbench_layers.kernels.numba.tiles import multiply_over_pixels
+from cnnbench_layers.kernels.numba.wide.tiles import multiply_over_pixels
 from cnnbench_layers.kernels.numba.vector import add, at, floats, ints, load, load_part, splat, store
 
 
@@ -41,11 +41,11 @@ def _list_chunk(job: Any, chunk: int, parity: int, sources: Any, cells: Any, run
             continue
         list_offsets(at(sources, listed), lattice, SOURCE, start, stop)
         list_offsets(at(cells, listed), lattice, TARGET, start, stop)
-        taps = at(ints(job.tap_table), 2 * lattice[FIRST_TAP])
+        taps = at(ints(job.tap_table), 3 * lattice[FIRST_TAP])
         for i in range(lattice[TAP_COUNT]):
-            tap = taps[2 * i + 1] - parity * job.taps
+            tap = taps[3 * i + 1] - parity * job.taps
             run = at(runs, 3 * (tap * job.lattices + run_counts[tap]))
-            run[0], run[1], run[2] = taps[2 * i], listed, listed + stop - start
+            run[0], run[1], run[2] = taps[3 * i], listed, listed + stop - start
             run_counts[tap] += 1
         listed += stop - start
     return listed
@@ -63,7 +63,7 @@ def _pack_cells(packed: Any, bias_sums: Any, source: Any, cells: Any, count: int
 
 
 @kernel(
-    "source cells weight bias out_step in_step tap_step table tap_table lattices batch groups in_per_group "
+    "weight bias source cells out_step in_step tap_step table tap_table lattices batch groups in_per_group "
     "out_per_group parities taps slots panels blocks parts chunks tile_rows most_rows bias_at packed_at offsets_at"
 )
 def correlate(job: Any, item: int, scratch: int) -> None:
@@ -80,6 +80,7 @@ def correlate(job: Any, item: int, scratch: int) -> None:
     width, depth = vectors * LANES, stop - start
     tiles = (depth + job.tile_rows - 1) // job.tile_rows
     source = at(floats(job.source), group * job.in_per_group + start)
+    clear(sums, job.taps * depth * width)
     clear(bias_sums, width)
 
     first_chunk, end_chunk = share(job.chunks, part, job.parts)
@@ -91,9 +92,8 @@ def correlate(job: Any, item: int, scratch: int) -> None:
             first, end = share(depth, tile, tiles)
             for tap in range(job.taps):
                 out, tap_runs = at(sums, (tap * depth + first) * width), at(runs, 3 * tap * job.lattices)
-                inputs, accumulate = at(source, first), chunk - first_chunk
                 multiply_over_pixels(
-                    end - first, vectors, out, accumulate, inputs, sources, packed, tap_runs, run_counts[tap]
+                    end - first, vectors, out, out, width, at(source, first), sources, packed, tap_runs, run_counts[tap]
                 )
 
     channel, present = slot_channels(job, parity, group, column, columns)

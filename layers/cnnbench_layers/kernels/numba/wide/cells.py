@@ -1,14 +1,17 @@
 """Moves between a comb layer's full output and its two halves: convolved cells and uniform values."""
 
+import functools
 from typing import Any
 
 import torch
+from numpy import float32
 from torch import Tensor
 
 from cnnbench_layers.kernels.numba.copying import PIXEL_BLOCK, copy_box, count_blocks, pixel_block, share
-from cnnbench_layers.kernels.numba.lattices import Layer
+from cnnbench_layers.kernels.numba.layer import Layer
+from cnnbench_layers.kernels.numba.wide.lattices import pair_size, pairs, slots
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import inlined, kernel, threads_for
+from cnnbench_layers.kernels.numba.threads import Launch, inlined, kernel, threads_for
 from cnnbench_layers.kernels.numba.vector import (
     add,
     at,
@@ -39,6 +42,8 @@ def weave(target: Any, offset: int, convolved: Any, uniform: Any, first: int, co
 
 @inlined
 def sum_channels(source: Any, count: int) -> float:
+    if count <= 3:  # a first layer
+        return source[0] if count == 1 else source[0] + source[1] + (source[2] if count == 3 else float32(0))
     sums = splat(0.0)
     for i in range(0, count, LANES):
         sums = add(sums, load_part(source, i, count - i))
@@ -109,36 +114,38 @@ def exchange(job: Any, item: int, scratch: int) -> None:
 
 def empty_halves(like: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
     """Cells as (pairs of the batch) x pair size, and uniform values as pairs x (2 * groups)."""
-    pairs = like.shape[0] * layer.pairs
-    return like.new_empty(pairs, layer.pair_size), like.new_empty(pairs, 2 * layer.spec.groups)
+    rows = like.shape[0] * pairs(layer)
+    return like.new_empty(rows, pair_size(layer)), like.new_empty(rows, 2 * layer.spec.groups)
 
 
-def _run(full: Tensor, cells: Tensor, uniform: Tensor, layer: Layer, merging: bool) -> None:
-    batch, channels, height, width = full.shape
-    planar = not full.is_contiguous(memory_format=torch.channels_last)
-    blocks, threads = count_blocks(batch, height * width), threads_for(8 * full.numel())
-    exchange(
+@functools.lru_cache(256)
+def _plan(layer: Layer, batch: int, planar: bool, merging: bool, available: int) -> Launch:
+    (height, width), channels = layer.out_size, layer.out_channels
+    blocks, threads = count_blocks(batch, height * width), threads_for(8 * batch * channels * height * width, available)
+    return exchange.prepare(
         threads,
         min(blocks, 4 * threads),
         planar * min(PIXEL_BLOCK, height * width) * channels,
-        full=full.data_ptr(),
-        cells=cells.data_ptr(),
-        uniform=uniform.data_ptr(),
         merging=merging,
         planar=planar,
         blocks=blocks,
         pixels=height * width,
         width=width,
         groups=layer.spec.groups,
-        per_group=channels // layer.spec.groups,
-        slots=layer.slots,
+        per_group=layer.out_per_group,
+        slots=slots(layer),
         parities=layer.parities,
         phase=layer.spec.phase,
     )
 
 
+def _run(full: Tensor, cells: Tensor, uniform: Tensor, layer: Layer, merging: bool) -> None:
+    planar = not full.is_contiguous(memory_format=torch.channels_last)
+    _plan(layer, full.shape[0], planar, merging, torch.get_num_threads())(full, cells, uniform)
+
+
 def merge(cells: Tensor, uniform: Tensor, layer: Layer, memory_format: torch.memory_format) -> Tensor:
-    shape = (cells.shape[0] // layer.pairs, layer.out_channels, *layer.out_size)
+    shape = (cells.shape[0] // pairs(layer), layer.out_channels, *layer.out_size)
     full = torch.empty(shape, dtype=cells.dtype, device=cells.device, memory_format=memory_format)
     _run(full, cells.contiguous(), uniform.contiguous(), layer, merging=True)
     return full

@@ -1,0 +1,55 @@
+"""Kernels for groups with too few channels to fill a vector. Each lane takes another patch of the images instead.
+
+All lanes then do the same work, whatever the stride or the pattern of convolved outputs, and either layout is read
+and written in place.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer
+from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image, weight_gradients
+from cnnbench_layers.kernels.numba.target import LANES
+from cnnbench_layers.kernels.numba.thin.bundles import convolve, correlate
+from cnnbench_layers.kernels.numba.thin.patches import best_patches
+from cnnbench_layers.kernels.numba.thin.plans import plan, threads_of
+from cnnbench_layers.kernels.numba.threads import Launch
+
+KERNELS = (convolve, correlate)
+
+
+def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool) -> float:
+    if min(layer.in_per_group, layer.out_per_group) > 2 * LANES:
+        return math.inf
+    patches = best_patches(layer, batch, pass_kind, (planar, planar), threads_of(layer, batch, torch.get_num_threads()))
+    return math.inf if patches is None else patches.cycles
+
+
+def _dense(image: Tensor) -> Tensor:
+    return image if image.is_contiguous(memory_format=torch.channels_last) else image.contiguous()
+
+
+def _plan(layer: Layer, pass_kind: int, source: Tensor, target: Tensor, weight: Tensor) -> tuple[Launch, int]:
+    planar = source.is_contiguous(), target.is_contiguous()
+    return plan(layer, source.shape[0], pass_kind, planar, weight.is_contiguous(), torch.get_num_threads())
+
+
+def forward(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, layout: torch.memory_format) -> Tensor:
+    x, y = _dense(x), new_image((x.shape[0], layer.out_channels, *layer.out_size), layout)
+    _plan(layer, FORWARD, x, y, weight)[0](weight, bias, x, y)
+    return y
+
+
+def backward(
+    layer: Layer, grad: Tensor, x: Tensor, weight: Tensor, needs: Needs, layout: torch.memory_format
+) -> Gradients:
+    grad, grad_x, grad_weight, grad_bias = _dense(grad), None, None, None
+    if needs[1] or needs[2]:
+        x = _dense(x)
+        grad_weight, grad_bias = weight_gradients(*_plan(layer, WEIGHT_GRADIENT, x, grad, weight), weight, x, grad)
+    if needs[0]:
+        grad_x = new_image(x.shape, layout)
+        _plan(layer, INPUT_GRADIENT, grad, grad_x, weight)[0](weight, None, grad, grad_x)
+    return grad_x, grad_weight, grad_bias

@@ -1,0 +1,185 @@
+"""The forward pass and the input gradient: one implicit matrix product over lattices of pixels.
+
+An item is a chunk of pixels by a panel of one group's result channels. It packs the panel's weights, a
+block of the reduction at a time, and runs register tiles over the chunk while they are in cache.
+"""
+
+from typing import Any
+
+from numpy import float32
+
+from cnnbench_layers.kernels.numba.wide.cells import first_channel, sum_channels, weave
+from cnnbench_layers.kernels.numba.copying import clear, copy_box, share
+from cnnbench_layers.kernels.numba.wide.lattices import (
+    CENTRE,
+    COLS,
+    FIRST_TAP,
+    PARITY,
+    ROWS,
+    SOURCE,
+    TAP_COUNT,
+    TARGET,
+    UNIFORM,
+    WIDTH,
+    chunk_of,
+    list_offsets,
+)
+from cnnbench_layers.kernels.numba.target import LANES
+from cnnbench_layers.kernels.numba.threads import LINE, inlined, kernel, routine
+from cnnbench_layers.kernels.numba.wide.tiles import multiply_over_taps
+from cnnbench_layers.kernels.numba.vector import add, at, floats, ints, load, prefetch, splat, store, store_part, zip_lanes
+
+FULL_OUTPUT, CELLS, FULL_INPUT = 0, 1, 2  # what is written
+
+
+@inlined
+def panel_of(columns: int, panel: int, panels: int) -> tuple[int, int, int]:
+    """A panel's first column, its column count, and its width in vectors."""
+    start, stop = share((columns + LANES - 1) // LANES, panel, panels)
+    return start * LANES, min(columns, stop * LANES) - start * LANES, stop - start
+
+
+@inlined
+def slot_channels(job: Any, parity: int, group: int, first_slot: int, slots: int) -> tuple[int, int]:
+    """The output channel of a slot, and how many of `slots` from there exist: an odd group lacks one."""
+    local = first_channel(parity, group, job.out_per_group, job.parities) + first_slot * job.parities
+    present = (job.out_per_group - local + job.parities - 1) // job.parities
+    return group * job.out_per_group + local, min(slots, present)
+
+
+@routine
+def _pack(job: Any, packed: Any, group: int, column: int, columns: int, width: int, start: int, depth: int) -> None:
+    """Weights as parity x tap x depth x width. The gradient reduces over slots, the forward pass over inputs."""
+    backward = job.mode == FULL_INPUT
+    slab = depth * width
+    if columns < width or job.out_per_group % job.parities:
+        clear(packed, job.parities * job.taps * slab)
+    first_slot, slots, slot_step = (start, depth, width) if backward else (column, columns, 1)
+    first_input, inputs, input_step = (column, columns, 1) if backward else (start, depth, width)
+    for parity in range(job.parities):
+        channel, present = slot_channels(job, parity, group, first_slot, slots)
+        copy_box(
+            at(packed, parity * job.taps * slab),
+            at(floats(job.weight), channel * job.out_step + first_input * job.in_step),
+            (job.taps, slab, job.tap_step),
+            (present, slot_step, job.parities * job.out_step),
+            (inputs, input_step, job.in_step),
+        )
+
+
+@routine
+def _pack_bias(job: Any, packed: Any, group: int, column: int, columns: int, width: int) -> None:
+    clear(packed, 2 * width)
+    if job.bias:
+        for parity in range(job.parities):
+            channel, present = slot_channels(job, parity, group, column, columns)
+            for slot in range(present):
+                packed[parity * width + slot] = floats(job.bias)[channel + slot * job.parities]
+
+
+@inlined
+def _fetch_targets(job: Any, offsets: Any, rows: int, group: int, column: int) -> None:
+    first = group * job.target_per_group + column * (job.parities if job.mode == FULL_OUTPUT else 1)
+    for row in range(rows):
+        for i in range(0, job.fetched, LINE):
+            prefetch(floats(job.target), first + offsets[job.most_rows + row] + i)
+
+
+@inlined
+def _write(target: Any, sums: Any, extra: Any, columns: int) -> None:
+    whole = columns & -LANES
+    for i in range(0, whole, LANES):
+        store(target, i, add(load(sums, i), extra))
+    if whole < columns:
+        store_part(target, whole, add(load(sums, whole), extra), columns - whole)
+
+
+@inlined
+def _write_woven(target: Any, sums: Any, filler: Any, first: int, channels: int) -> None:
+    whole = channels & (-2 * LANES)
+    for i in range(0, whole, 2 * LANES):
+        value = load(sums, i >> 1)
+        low, high = zip_lanes(filler, value) if first else zip_lanes(value, filler)
+        store(target, i, low)
+        store(target, i + LANES, high)
+    if whole < channels:
+        weave(target, whole, load(sums, whole >> 1), filler, first, channels - whole)
+
+
+@routine
+def _finish(job: Any, lattice: Any, offsets: Any, rows: int, sums: Any, group: int, column: int, columns: int) -> None:
+    """Write a tile out, with comb's uniform mapping or its gradient."""
+    width, mode, parity, centre = (columns + LANES - 1) & -LANES, job.mode, lattice[PARITY], lattice[CENTRE]
+    sources, targets, uniforms = offsets, at(offsets, job.most_rows), at(offsets, 2 * job.most_rows)
+    target, nothing = at(floats(job.target), group * job.target_per_group + column), float32(0)
+    uniform, inputs, divisor = at(floats(job.uniform), group), job.depth, float32(job.divisor)
+    centres = at(floats(job.source), group * inputs + centre)
+    if mode == FULL_INPUT:
+        for row in range(rows):
+            extra = uniform[uniforms[row]] / divisor if centre >= 0 else nothing
+            _write(at(target, targets[row]), at(sums, row * width), splat(extra), columns)
+    elif mode == FULL_OUTPUT and job.parities == 2:
+        first, channels = first_channel(parity, group, job.out_per_group, 2), job.out_per_group - 2 * column
+        channels = min(channels, 2 * columns)
+        for row in range(rows):
+            mapping = sum_channels(at(centres, sources[row]), inputs) / divisor if centre >= 0 else nothing
+            _write_woven(at(target, targets[row] + column), at(sums, row * width), splat(mapping), first, channels)
+    elif mode == FULL_OUTPUT:  # the sums of an odd pixel are zero
+        for row in range(rows):
+            mapping = sum_channels(at(centres, sources[row]), inputs) / divisor if parity and centre >= 0 else nothing
+            _write(at(target, targets[row]), at(sums, row * width), splat(mapping), columns)
+    else:
+        for row in range(rows if parity < job.parities else 0):
+            _write(at(target, targets[row]), at(sums, row * width), splat(nothing), columns)
+        mapped = (job.parities == 2 or parity == 1) and centre >= 0
+        for row in range(rows if column == 0 else 0):
+            uniform[uniforms[row]] = sum_channels(at(centres, sources[row]), inputs) / divisor if mapped else nothing
+
+
+@kernel(
+    "source target uniform weight bias mode out_step in_step tap_step table tap_table lattices batch groups "
+    "out_per_group target_per_group parities taps divisor depth blocks columns panels chunks pieces tile_rows "
+    "fetched most_rows bias_at sums_at offsets_at"
+)
+def convolve(job: Any, item: int, scratch: int) -> None:
+    packed, offsets = floats(scratch), ints(scratch + 4 * job.offsets_at)
+    bias, all_sums = at(packed, job.bias_at), at(packed, job.sums_at)
+    rest, panel = divmod(item, job.panels)
+    chunk, group = divmod(rest, job.groups)
+    column, columns, vectors = panel_of(job.columns, panel, job.panels)
+    width = vectors * LANES
+    _pack_bias(job, bias, group, column, columns, width)
+    for block in range(job.blocks):
+        start, stop = share(job.depth, block, job.blocks)
+        _pack(job, packed, group, column, columns, width, start, stop - start)
+        source, sums, last = at(floats(job.source), group * job.depth + start), all_sums, block == job.blocks - 1
+        for visit in range(job.pieces * job.lattices):
+            piece, index = divmod(visit, job.lattices)
+            lattice = at(ints(job.table), index * WIDTH)
+            pixels = job.batch * lattice[ROWS] * lattice[COLS]
+            tiles = (pixels + job.tile_rows - 1) // job.tile_rows
+            first_tile, end_tile = chunk_of(tiles, chunk * job.pieces + piece, job.chunks * job.pieces, index)
+            if first_tile == end_tile:
+                continue
+            first, end = first_tile * pixels // tiles, end_tile * pixels // tiles
+            list_offsets(offsets, lattice, SOURCE, first, end)
+            if last:
+                list_offsets(at(offsets, job.most_rows), lattice, TARGET, first, end)
+                if job.uniform:
+                    list_offsets(at(offsets, 2 * job.most_rows), lattice, UNIFORM, first, end)
+            taps, tap_count = at(ints(job.tap_table), 3 * lattice[FIRST_TAP]), lattice[TAP_COUNT]
+            tile_offsets, biases = offsets, at(bias, lattice[PARITY] * width)
+            short, taller = divmod(end - first, end_tile - first_tile)
+            for tile in range(end_tile - first_tile):
+                rows = short + (tile < taller)
+                if last and job.fetched:
+                    _fetch_targets(job, tile_offsets, rows, group, column)
+                initial, pitch = (sums, width) if block else (biases, 0)
+                multiply_over_taps(
+                    rows, vectors, sums, initial, pitch, source, tile_offsets, packed, taps, tap_count, stop - start
+                )
+                if last:
+                    _finish(job, lattice, tile_offsets, rows, sums, group, column, columns)
+                tile_offsets = at(tile_offsets, rows)
+                if job.blocks > 1:  # partial sums wait for the next block
+                    sums = at(sums, rows * width)

@@ -1,0 +1,139 @@
+"""How a layer's work is cut into items, and where things lie in a thread's scratch."""
+
+import functools
+import math
+
+from cnnbench_layers.kernels.numba.layer import Layer, ceil_div
+from cnnbench_layers.kernels.numba.target import LANES, UNIT
+from cnnbench_layers.kernels.numba.threads import Launch, scratch_areas, threads_for
+from cnnbench_layers.kernels.numba.wide.convolve import CELLS, FULL_INPUT, FULL_OUTPUT, convolve
+from cnnbench_layers.kernels.numba.wide.correlate import correlate
+from cnnbench_layers.kernels.numba.wide.lattices import (
+    COLS,
+    PARITY,
+    ROWS,
+    Lattices,
+    input_lattices,
+    output_lattices,
+    slots,
+)
+
+# Floats of packed weights in use at once: half of the L2 cache that goes with each vector width.
+WEIGHT_BLOCK = 8192 * LANES
+# Floats of packed output gradient that the weight gradient's tiles sweep between visits to their sums.
+GRADIENT_BLOCK = 2048 * LANES
+# Pixels per item. Packing the weights costs as much as a few pixels, so this many make it negligible.
+CHUNK_PIXELS = 4096
+# Floats of source and target that all lattices visit in turn while they are in cache.
+PIECE = 4096 * LANES
+# Floats per thread beyond which results are not expected in any cache, and are fetched while they are computed.
+CACHED = 2**20
+
+
+def _panels(columns: int) -> tuple[int, int, int]:
+    """The number of panels, the widest one's width in floats, and the tile height for it."""
+    vectors = ceil_div(columns, LANES)
+    panels = ceil_div(vectors, len(UNIT.tile_rows))
+    widest = ceil_div(vectors, panels)
+    return panels, widest * LANES, UNIT.tile_rows[widest - 1]
+
+
+def _balancing_factor(items: int, threads: int) -> int:
+    """What to multiply a number of equal items by, so that no thread is left waiting for long."""
+    return 1 if items >= 8 * threads else threads // math.gcd(items, threads)
+
+
+def _common(layer: Layer, lattices: Lattices, batch: int, planar_weight: bool) -> dict[str, int]:
+    return layer.weight_steps(planar_weight) | {
+        "table": lattices.table.ctypes.data,
+        "tap_table": lattices.taps.ctypes.data,
+        "lattices": len(lattices.table),
+        "batch": batch,
+        "groups": layer.spec.groups,
+        "out_per_group": layer.out_per_group,
+        "parities": layer.parities,
+        "taps": layer.taps,
+    }
+
+
+def _threads(layer: Layer, batch: int, available: int) -> int:
+    """Thin layers are bound by what they write."""
+    return threads_for(layer.macs(batch) + 8 * batch * layer.out_channels * math.prod(layer.out_size), available)
+
+
+@functools.lru_cache(512)
+def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, available: int) -> Launch:
+    groups, threads, backward = layer.spec.groups, _threads(layer, batch, available), mode == FULL_INPUT
+    depth, columns = (slots(layer), layer.in_per_group) if backward else (layer.in_per_group, slots(layer))
+    panels, width, tile_rows = _panels(columns)
+    blocks = min(depth, ceil_div(layer.taps * depth * width, WEIGHT_BLOCK))
+    lattices = input_lattices(layer) if backward else output_lattices(layer, mode == CELLS, depth * (blocks == 1))
+    pixels = batch * lattices.table[:, ROWS] * lattices.table[:, COLS]
+    chunks = ceil_div(int(pixels.sum()), CHUNK_PIXELS)
+    # Where panels differ in width, each thread gets all the panels of its chunks.
+    step = _balancing_factor(1 if ceil_div(columns, LANES) % panels else groups * panels, threads)
+    chunks = ceil_div(chunks, step) * step
+    packed = layer.parities * layer.taps * ceil_div(depth, blocks) * width
+    moved = int(pixels.sum()) * (depth + layer.parities * width)
+    pieces = ceil_div(moved, chunks * PIECE) if blocks == 1 and 2 * packed <= WEIGHT_BLOCK else 1
+    piece_rows = tile_rows * -(pixels // (-tile_rows * chunks * pieces))
+    cached = moved * panels * groups < CACHED * threads
+    return convolve.prepare(
+        threads,
+        chunks * groups * panels,
+        owners=lattices,
+        mode=mode,
+        fetched=0 if cached else width * (layer.parities if mode == FULL_OUTPUT else 1),
+        target_per_group=layer.out_per_group if mode == FULL_OUTPUT else columns,
+        divisor=layer.spec.divisor,
+        depth=depth,
+        blocks=blocks,
+        columns=columns,
+        panels=panels,
+        chunks=chunks,
+        pieces=pieces,
+        tile_rows=tile_rows,
+        most_rows=int(piece_rows.max()),
+        **_common(layer, lattices, batch, planar_weight),
+        **scratch_areas(
+            packed=packed,
+            bias=2 * width,
+            sums=(int(piece_rows.sum()) if blocks > 1 else tile_rows) * width,
+            offsets=2 * 3 * int(piece_rows.max()),
+        ),
+    )
+
+
+@functools.lru_cache(256)
+def correlation_plan(layer: Layer, batch: int, planar_weight: bool, available: int) -> tuple[Launch, int]:
+    """The launch, and how many copies of the gradient it writes."""
+    lattices, inputs, threads = output_lattices(layer, True), layer.in_per_group, _threads(layer, batch, available)
+    panels, width, tile_rows = _panels(slots(layer))
+    blocks = min(inputs, ceil_div(layer.taps * inputs * width, WEIGHT_BLOCK))
+    table = lattices.table
+    pixels = [batch * table[table[:, PARITY] == parity][:, [ROWS, COLS]].prod(1) for parity in (0, 1)]
+    items = layer.spec.groups * blocks * panels * layer.parities
+    parts = _balancing_factor(items, threads)
+    chunks = parts * ceil_div(max(int(counts.sum()) for counts in pixels) * width, GRADIENT_BLOCK * parts)
+    most_rows = max(int(-(counts // -chunks).sum()) for counts in pixels)
+    launch = correlate.prepare(
+        threads,
+        items * parts,
+        owners=lattices,
+        in_per_group=inputs,
+        slots=slots(layer),
+        panels=panels,
+        blocks=blocks,
+        parts=parts,
+        chunks=chunks,
+        tile_rows=tile_rows,
+        most_rows=most_rows,
+        **_common(layer, lattices, batch, planar_weight),
+        **scratch_areas(
+            sums=layer.taps * ceil_div(inputs, blocks) * width,
+            bias=width,
+            packed=most_rows * width,
+            offsets=2 * (2 * most_rows + layer.taps * (1 + 3 * len(table))),
+        ),
+    )
+    return launch, parts
