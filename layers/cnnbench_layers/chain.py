@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _unflatten_dense_tensors
+from torch.nn.modules.module import _has_any_global_hook
 
 from cnnbench_layers import chain_ops, wiring
 from cnnbench_layers.choice import UnsupportedCall, operand_obstacle, wants_stock_operators
@@ -58,6 +60,23 @@ class TableChain(nn.Module):
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *parameters)):
             return _Kernels.apply(self, chain, x, *parameters)
         return chain_ops.table_chain(x, parameters, chain, False)[0]
+
+    def backpropagate(self, x: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor | None:
+        """In one launch, add the gradients of the mean cross-entropy to each `.grad`, and return that loss.
+
+        Where a call or autograd has more to do than that, it does nothing and returns None.
+        """
+        call = self._kernel_call(x)
+        if call is None or has_hooks(self) or _has_any_global_hook() or x.requires_grad or not torch.is_grad_enabled():
+            return None
+        chain, parameters = call
+        if not all(map(_only_accumulates, parameters)):
+            return None
+        with torch.no_grad():
+            joined = chain_ops.table_chain_loss(x, labels, parameters, chain, label_smoothing)
+            for parameter, grad in zip(parameters, _unflatten_dense_tensors(joined, parameters), strict=True):
+                parameter.grad = grad if parameter.grad is None else parameter.grad.add_(grad)
+        return joined[-1]
 
     def extra_repr(self) -> str:
         return f"impl={self.impl!r}"
@@ -120,10 +139,22 @@ def _obstacle(x: Tensor, layers: list[nn.Module], parameters: list[Tensor]) -> s
         return "it computes in float32, and autocast is on"
     if wants_stock_operators(x, parameters[0]):
         return "tracing, export and tensor subclasses need stock operators"
-    for layer in layers:
-        if layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks:
-            return "a layer has hooks, and the kernel does not call the layers"
+    if any(map(has_hooks, layers)):
+        return "a layer has hooks, and the kernel does not call the layers"
     return None
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs more than its `forward`, apart from global hooks."""
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def _only_accumulates(parameter: Tensor) -> bool:
+    """Whether autograd would only add a contiguous gradient to `.grad`."""
+    hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+    return type(parameter) is nn.Parameter and parameter.requires_grad and parameter.is_contiguous() and not hooks
 
 
 class _Kernels(torch.autograd.Function):
@@ -144,7 +175,7 @@ class _Kernels(torch.autograd.Function):
             return None, None, *_differentiable_gradients(ctx.module, grad, [x, *parameters], needs)
         trains = any(needs[1:])
         grad_x, joined = chain_ops.table_chain_backward(grad, kept, parameters, ctx.chain, needs[0], trains)
-        gradients = torch._utils._unflatten_dense_tensors(joined, parameters) if trains else [None] * len(parameters)
+        gradients = _unflatten_dense_tensors(joined, parameters) if trains else [None] * len(parameters)
         return None, None, grad_x if needs[0] else None, *gradients
 
 

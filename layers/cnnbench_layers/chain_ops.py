@@ -1,7 +1,6 @@
 """The chain kernels as torch operators, with their shapes and FLOP formulas. `chain` is `wiring.encode`'s."""
 
 import functools
-import math
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,9 +37,13 @@ def _empty_outputs(x: Tensor, parameters: list[Tensor], chain: str, keep: bool) 
     return x.new_empty(batch, *wiring.decode(chain)[-1].target), kept
 
 
-def _forward(x: Tensor, parameters: list[Tensor], chain: str, keep: bool) -> tuple[Tensor, Tensor]:
+def _checked_inputs(x: Tensor, parameters: list[Tensor], chain: str) -> list[Tensor]:
     shape = (x.shape[0], *wiring.decode(chain)[0].source)
-    x, *parameters = _checked([x, *parameters], [shape, *wiring.parameter_shapes(chain)])
+    return _checked([x, *parameters], [shape, *wiring.parameter_shapes(chain)])
+
+
+def _forward(x: Tensor, parameters: list[Tensor], chain: str, keep: bool) -> tuple[Tensor, Tensor]:
+    x, *parameters = _checked_inputs(x, parameters, chain)
     y, kept = _empty_outputs(x, parameters, chain, keep)
     _launcher(chain).forward(y, kept, x, parameters)
     return y, kept
@@ -57,14 +60,31 @@ def _backward(
     shapes = [(batch, *wiring.decode(chain)[-1].target), launcher.kept_shape(batch)]
     grad, kept, *parameters = _checked([grad, kept, *parameters], shapes + wiring.parameter_shapes(chain))
     grad_x = _empty_input_gradient(grad, chain, needs_input)
-    return grad_x, launcher.backward(grad_x if needs_input else None, grad, kept, parameters, trains)
+    return grad_x, launcher.backward(grad_x, grad, kept, parameters, trains)
 
 
 def _backward_fake(
     grad: Tensor, kept: Tensor, parameters: list[Tensor], chain: str, needs_input: bool, trains: bool
 ) -> tuple[Tensor, Tensor]:
-    count = sum(map(math.prod, wiring.parameter_shapes(chain))) if trains else 0
+    count = sum(map(Tensor.numel, parameters)) if trains else 0
     return _empty_input_gradient(grad, chain, needs_input), grad.new_empty(count)
+
+
+def _loss(x: Tensor, labels: Tensor, parameters: list[Tensor], chain: str, smoothing: float) -> Tensor:
+    x, *parameters = _checked_inputs(x, parameters, chain)
+    classes, *others = wiring.decode(chain)[-1].target
+    if others or not 0 <= smoothing <= 1:
+        raise ValueError("cross-entropy needs a row of logits for each image, and label smoothing from 0 to 1")
+    if labels.shape != x.shape[:1] or labels.dtype != torch.int64 or not labels.is_cpu or not labels.numel():
+        raise ValueError("cross-entropy needs one or more images, and an int64 label on the CPU for each")
+    lowest, highest = labels.aminmax()
+    if lowest.item() < 0 or highest.item() >= classes:
+        raise IndexError(f"labels must be from 0 to {classes - 1}, and these are from {lowest} to {highest}")
+    return _launcher(chain).loss(x, labels.contiguous(), parameters, smoothing)
+
+
+def _loss_fake(x: Tensor, labels: Tensor, parameters: list[Tensor], chain: str, smoothing: float) -> Tensor:
+    return x.new_empty(sum(map(Tensor.numel, parameters)) + 1)
 
 
 # The second result is what the backward operator needs; it is empty unless `keep`.
@@ -80,16 +100,30 @@ table_chain_backward = define(
     _backward,
     _backward_fake,
 )
+# The gradients of the mean cross-entropy by the parameters, end to end, and then that loss.
+table_chain_loss = define(
+    "table_chain_loss(Tensor x, Tensor labels, Tensor[] parameters, str chain, float smoothing) -> Tensor",
+    _loss,
+    _loss_fake,
+)
+
+
+def _macs(chain: str, first: int = 0) -> int:
+    return sum(stage.macs for stage in wiring.decode(chain)[first:])
 
 
 @register_flop_formula(torch.ops.cnnbench.table_chain)
 def _forward_flops(x: Any, parameters: Any, chain: str, keep: bool, **_: Any) -> int:
-    return 2 * x[0] * sum(stage.macs for stage in wiring.decode(chain))
+    return 2 * x[0] * _macs(chain)
 
 
 @register_flop_formula(torch.ops.cnnbench.table_chain_backward)
 def _backward_flops(
     grad: Any, kept: Any, parameters: Any, chain: str, needs_input: bool, trains: bool, **_: Any
 ) -> int:
-    macs = [stage.macs for stage in wiring.decode(chain)]
-    return 2 * grad[0] * (sum(macs) * trains + sum(macs[0 if needs_input else 1 :]))
+    return 2 * grad[0] * (_macs(chain) * trains + _macs(chain, first=0 if needs_input else 1))
+
+
+@register_flop_formula(torch.ops.cnnbench.table_chain_loss)
+def _loss_flops(x: Any, labels: Any, parameters: Any, chain: str, smoothing: float, **_: Any) -> int:
+    return 2 * x[0] * (2 * _macs(chain) + _macs(chain, first=1))

@@ -87,6 +87,7 @@ def test_operators_agree_with_their_schemas_and_shapes() -> None:
     calls = {
         chain_ops.table_chain: (x, parameters, chain, True),
         chain_ops.table_chain_backward: (y, kept, parameters, chain, True, True),
+        chain_ops.table_chain_loss: (x, torch.zeros(32, dtype=torch.int64), parameters, chain, 0.1),
     }
     for operator, arguments in calls.items():
         results = torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))

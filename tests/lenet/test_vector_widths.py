@@ -11,13 +11,18 @@ SCRIPT = """
 import torch
 from cnnbench.models.lenet import LeNet
 from cnnbench_layers.kernels.numba.target import LANES
-from lenet.agreement import assert_same_function, perturbed
+from lenet.agreement import assert_near, assert_same_function, perturbed
 
 torch.manual_seed(0)
 model, twin = perturbed(LeNet("standard", "numba")), LeNet("standard", "torch").double()
 twin.load_state_dict(model.state_dict())
 x = torch.randn(11, 1, 32, 32, requires_grad=True)
 assert_same_function(model(x), [x, *model.parameters()], twin(x.double()), [x, *twin.parameters()])
+labels = torch.randint(10, (11,))
+exact = torch.nn.functional.cross_entropy(twin(x.double()), labels)
+exact.backward()
+assert_near(model.backpropagate(x.detach(), labels), exact)
+assert_near(model.layers.C1.weight.grad, twin.layers.C1.weight.grad)
 print(LANES)
 """
 
