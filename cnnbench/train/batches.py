@@ -1,5 +1,6 @@
 """Images held on the device as bytes, and normalised and augmented a batch at a time."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -84,17 +85,13 @@ class Images:
         """The order and the augmentation depend on the seed and the epoch alone, so a resumed run repeats them."""
         random, device = np.random.default_rng([seed, epoch]), self.pixels.device
         order = torch.from_numpy(random.permutation(len(self))).to(device)
-        choices = torch.from_numpy(random.integers([2 * recipe.crop + 1] * 2 + [1 + recipe.flip], size=(len(self), 3)))
-        choices = choices.to(device)
-        for step in range(self.steps_per_epoch(recipe.batch)):
-            part = slice(step * recipe.batch, (step + 1) * recipe.batch)
-            yield self._batch(order[part], choices[part], recipe)
-
-    def _batch(self, chosen: Tensor, choices: Tensor, recipe: Recipe) -> Batch:
-        pixels = self.pixels.index_select(0, chosen)
+        parts = [each.split(recipe.batch) for each in (order, self.labels.index_select(0, order))]
         if recipe.crop or recipe.flip:
-            pixels = _augmented(pixels, recipe.crop, *choices.unbind(1))
-        return self._normalised(pixels), self.labels.index_select(0, chosen)
+            choices = random.integers([2 * recipe.crop + 1] * 2 + [1 + recipe.flip], size=(len(self), 3))
+            parts.append(torch.from_numpy(choices).to(device).split(recipe.batch))
+        for chosen, labels, *own in itertools.islice(zip(*parts, strict=True), self.steps_per_epoch(recipe.batch)):
+            pixels = self.pixels.index_select(0, chosen)
+            yield self._normalised(_augmented(pixels, recipe.crop, *own[0].unbind(1)) if own else pixels), labels
 
 
 def _augmented(pixels: Tensor, margin: int, top: Tensor, left: Tensor, flipped: Tensor) -> Tensor:

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.sgd import sgd
 
 from cnnbench import models
 from cnnbench.measure.clocks import GraphReplay
+from cnnbench.models.lenet import LeNet
 from cnnbench.models.sources import tensors_in
 from cnnbench.records import Data, Network, Recipe
 from cnnbench.train.batches import Batch
@@ -55,19 +57,11 @@ class Learner:
     def __init__(self, model: nn.Module, recipe: Recipe) -> None:
         self.model, self.recipe = model.train(), recipe
         self.device = next(model.parameters()).device
-        self.optimizer = torch.optim.SGD(
-            model.parameters(),
-            # A captured graph reads the rate from memory; a number would be frozen into it.
-            lr=torch.tensor(recipe.lr, device=self.device) if recipe.graph else recipe.lr,
-            momentum=recipe.momentum,
-            nesterov=recipe.nesterov,
-            weight_decay=recipe.weight_decay,
-            fused=True,
-        )
         # Made now, so that the first step is like any other and a state can be loaded in place.
         self.momentum = {name: torch.zeros_like(parameter) for name, parameter in model.named_parameters()}
-        for parameter, buffer in zip(model.parameters(), self.momentum.values(), strict=True):
-            self.optimizer.state[parameter]["momentum_buffer"] = buffer
+        self._pairs = list(zip(model.parameters(), self.momentum.values(), strict=True))
+        # A captured graph reads the rate from memory; a number would be frozen into it.
+        self._graph_rate = torch.tensor(recipe.lr, device=self.device)
         self._captured: tuple[GraphReplay, Batch] | None = None
 
     def state(self) -> dict[str, dict[str, Tensor]]:
@@ -85,26 +79,53 @@ class Learner:
         """The first output; auxiliary heads are not trained."""
         return next(tensors_in(self.model(images)))
 
-    def _eager_step(self, images: Tensor, labels: Tensor) -> Tensor:
+    def _backpropagate(self, images: Tensor, labels: Tensor) -> Tensor:
+        model, smoothing = self.model, self.recipe.label_smoothing
         with self._autocast():
-            loss = F.cross_entropy(self._logits(images), labels, label_smoothing=self.recipe.label_smoothing)
+            if isinstance(model, LeNet) and (loss := model.backpropagate(images, labels, smoothing)) is not None:
+                return loss
+            loss = F.cross_entropy(self._logits(images), labels, label_smoothing=smoothing)
         loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
         return loss.detach()
+
+    @torch.no_grad()
+    def _update(self, rate: Any) -> None:
+        """What a fused `torch.optim.SGD` calls. Its own bookkeeping takes longer than a small network's update."""
+        recipe = self.recipe
+        reached = [
+            (parameter, grad, buffer) for parameter, buffer in self._pairs if (grad := parameter.grad) is not None
+        ]
+        parameters, gradients, buffers = map(list, zip(*reached, strict=True))
+        sgd(
+            parameters,
+            gradients,
+            buffers,
+            fused=True,
+            lr=rate,
+            momentum=recipe.momentum,
+            nesterov=recipe.nesterov,
+            weight_decay=recipe.weight_decay,
+            dampening=0.0,
+            maximize=False,
+        )
+        for parameter in parameters:
+            parameter.grad = None
+
+    def _eager_step(self, batch: Batch, rate: float | Tensor) -> Tensor:
+        loss = self._backpropagate(*batch)
+        self._update(rate)
+        return loss
 
     def step(self, batch: Batch, rate: float) -> Tensor:
         """Returns the loss, still on the device. The next step may overwrite it."""
-        group = self.optimizer.param_groups[0]
         if not self.recipe.graph:
-            group["lr"] = rate
-            return self._eager_step(*batch)
-        group["lr"].fill_(rate)
+            return self._eager_step(batch, rate)
+        self._graph_rate.fill_(rate)
         if self._captured is None:
             self._captured = self._capture(batch)
         replay, static = self._captured
         if len(batch[1]) != len(static[1]):  # an epoch's last batch
-            return self._eager_step(*batch)
+            return self._eager_step(batch, self._graph_rate)
         for target, source in zip(static, batch, strict=True):
             target.copy_(source)
         return replay()  # type: ignore[return-value]
@@ -112,7 +133,7 @@ class Learner:
     def _capture(self, batch: Batch) -> tuple[GraphReplay, Batch]:
         static = batch[0].clone(), batch[1].clone()
         before = copy.deepcopy(self.state())
-        replay = GraphReplay(lambda: self._eager_step(*static))
+        replay = GraphReplay(lambda: self._eager_step(static, self._graph_rate))
         self.load(before)  # capturing needs warm-up steps, which must not count as training
         return replay, static
 

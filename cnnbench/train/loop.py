@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from cnnbench.measure.environment import host
 from cnnbench.measure.load import LoadMeter
 from cnnbench.records import Epoch, Network, Recipe, Run
 from cnnbench.train import checkpoints
+from cnnbench.train.batches import Batch
 from cnnbench.train.job import Feed
 from cnnbench.train.learner import Learner, learning_rate, new_model
 
@@ -55,7 +56,19 @@ def train(network: Network, recipe: Recipe, seed: int, feed: Feed, path: Path, r
 def _epoch(learner: Learner, feed: Feed, seed: int, index: int, report: Report) -> Epoch:
     recipe, steps = learner.recipe, feed.train.steps_per_epoch(learner.recipe.batch)
     rates = [learning_rate(recipe, index * steps + step, recipe.epochs * steps) for step in range(steps)]
-    total = torch.zeros((), device=learner.device)
+    torch.manual_seed(seed * 1_000_003 + index)  # so that dropout, too, repeats after a resume
+    synchronize(learner.device)
+    load = LoadMeter()
+    loss, seconds = timed_steps(learner, feed.train.shuffled(recipe, seed, index), rates, index, report)
+    other_load = load.others()
+    return Epoch(rates[0], loss, learner.error(feed.test.in_order()), seconds, other_load)
+
+
+def timed_steps(
+    learner: Learner, batches: Iterable[Batch], rates: Sequence[float], index: int, report: Report
+) -> tuple[float, float]:
+    """Take the steps of epoch `index`. Returns their mean loss, and their seconds without those of reporting."""
+    total, steps, reporting = torch.zeros((), device=learner.device), len(rates), 0.0
 
     def mean_loss(done: int) -> float:
         loss = total.item() / done
@@ -63,17 +76,12 @@ def _epoch(learner: Learner, feed: Feed, seed: int, index: int, report: Report) 
             raise Diverged(f"the loss became NaN or infinite in epoch {index + 1}; try a lower --lr or a --warmup")
         return loss
 
-    torch.manual_seed(seed * 1_000_003 + index)  # so that dropout, too, repeats after a resume
-    synchronize(learner.device)
-    load, reporting = LoadMeter(), 0.0
     start = checked = time.perf_counter()
-    for done, (batch, rate) in enumerate(zip(feed.train.shuffled(recipe, seed, index), rates, strict=True), start=1):
+    for done, (batch, rate) in enumerate(zip(batches, rates, strict=True), start=1):
         total += learner.step(batch, rate)
         if done < steps and time.perf_counter() - checked > CHECK_EVERY_S:
             loss, paused = mean_loss(done), time.perf_counter()
             report(index + done / steps, f"loss {loss:.3f}")
             checked = time.perf_counter()
             reporting += checked - paused
-    loss = mean_loss(steps)
-    seconds, other_load = time.perf_counter() - start - reporting, load.others()
-    return Epoch(rates[0], loss, learner.error(feed.test.in_order()), seconds, other_load)
+    return mean_loss(steps), time.perf_counter() - start - reporting

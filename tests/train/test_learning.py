@@ -1,13 +1,17 @@
+import copy
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from cnnbench.data import Split
-from cnnbench.presets import CIFAR_RECIPE
+from cnnbench.models.lenet import LeNet
+from cnnbench.presets import CIFAR_RECIPE, LENET_RECIPE
 from cnnbench.train.batches import Images, Scaling, scaling_for
 from cnnbench.train.learner import Learner, learning_rate
+from cnnbench_layers import chain_ops
 
 CPU = torch.device("cpu")
 
@@ -60,6 +64,35 @@ def test_no_step_has_a_single_image(count, sizes):
         dataclasses.replace(CIFAR_RECIPE, batch=4),
     )
     assert [len(labels) for _, labels in images.shuffled(recipe, 0, 0)] == sizes
+
+
+def textbook_steps(model, recipe, batches, rates):
+    settings = {name: getattr(recipe, name) for name in ("momentum", "nesterov", "weight_decay")}
+    optimizer = torch.optim.SGD(model.parameters(), **settings)
+    for (images, labels), rate in zip(batches, rates, strict=True):
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(images), labels, label_smoothing=recipe.label_smoothing)
+        loss.backward()
+        optimizer.step()
+        yield loss.detach()
+
+
+@pytest.mark.parametrize("recipe", [LENET_RECIPE, CIFAR_RECIPE, dataclasses.replace(CIFAR_RECIPE, momentum=0.0)])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_steps_are_those_of_torchs_optimiser_on_stock_layers(recipe, frozen):
+    torch.manual_seed(0)
+    model, rates = LeNet("cs"), (0.1, 0.05, 0.02)
+    model.unused = torch.nn.Parameter(torch.ones(3))
+    model.layers.N2.requires_grad_(not frozen)
+    twin, learner = copy.deepcopy(model), Learner(model, recipe)
+    twin.layers.impl = "torch"
+    batches = [(torch.randn(size, 1, 32, 32), torch.randint(10, (size,))) for size in (20, 20, 7)]
+    with mock.patch.object(chain_ops, "table_chain_loss", wraps=chain_ops.table_chain_loss) as one_launch:
+        losses = list(map(learner.step, batches, rates))
+    assert one_launch.call_count == (0 if frozen else 3)
+    torch.testing.assert_close(losses, list(textbook_steps(twin, recipe, batches, rates)))
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
 def test_graph_capture_trains_like_eager_steps(fake_graphs):
