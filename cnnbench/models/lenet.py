@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cnnbench_layers.chain import TableChain, has_hooks
+from cnnbench_layers.chain import TableChain, runs_only
 from cnnbench_layers.conversions import COLS, ROWS, absorb_mean, absorb_scale
 from cnnbench_layers.sparse import TableConv2d
 from cnnbench_layers.subsampling import Subsampling2d
@@ -97,7 +97,7 @@ class LeNet(nn.Module):
 
     def backpropagate(self, x: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor | None:
         """See `TableChain.backpropagate`."""
-        return None if has_hooks(self) else self.layers.backpropagate(_checked(x), labels, label_smoothing)
+        return self.layers.backpropagate(_checked(x), labels, label_smoothing) if runs_only(self, LeNet) else None
 
     def feature_maps(self, x: Tensor) -> dict[str, Tensor]:
         """The input and both stages' maps by layer name, in order. A stage's last maps include its tanh."""

@@ -1,4 +1,4 @@
-"""A sequence of thin layers that runs as one kernel in each direction."""
+"""A sequence of thin layers that runs as one kernel."""
 
 import functools
 import math
@@ -67,10 +67,10 @@ class TableChain(nn.Module):
         Where a call or autograd has more to do than that, it does nothing and returns None.
         """
         call = self._kernel_call(x)
-        if call is None or has_hooks(self) or _has_any_global_hook() or x.requires_grad or not torch.is_grad_enabled():
+        if call is None or not runs_only(self, TableChain) or _has_any_global_hook():
             return None
         chain, parameters = call
-        if not all(map(_only_accumulates, parameters)):
+        if x.requires_grad or not torch.is_grad_enabled() or not all(map(_only_accumulates, parameters)):
             return None
         with torch.no_grad():
             joined = chain_ops.table_chain_loss(x, labels, parameters, chain, label_smoothing)
@@ -139,13 +139,17 @@ def _obstacle(x: Tensor, layers: list[nn.Module], parameters: list[Tensor]) -> s
         return "it computes in float32, and autocast is on"
     if wants_stock_operators(x, parameters[0]):
         return "tracing, export and tensor subclasses need stock operators"
-    if any(map(has_hooks, layers)):
+    if any(map(_has_hooks, layers)):
         return "a layer has hooks, and the kernel does not call the layers"
     return None
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module runs more than its `forward`, apart from global hooks."""
+def runs_only(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling the module runs that class's `forward` and, global hooks apart, nothing else."""
+    return getattr(module.forward, "__func__", None) is kind.forward and not _has_hooks(module)
+
+
+def _has_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )

@@ -69,6 +69,8 @@ def ignore(*_: Any) -> None:
         lambda model, x: model.layers.N1.requires_grad_(False),
         lambda model, x: setattr(model.layers.N3, "weight", nn.Parameter(torch.randn(50, 10).T)),
         lambda model, x: setattr(model.layers, "impl", "torch"),
+        lambda model, x: setattr(model, "forward", ignore),
+        lambda model, x: setattr(model.layers, "__class__", type("Other", (TableChain,), {"forward": ignore})),
         lambda model, x: x.requires_grad_(),
     ],
 )
