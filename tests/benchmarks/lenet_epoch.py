@@ -42,8 +42,11 @@ def build(name: str, form: str) -> nn.Module:
 
 
 def in_form(images: Tensor, form: str) -> Tensor:
-    """Batches come channels-last. With one channel the layouts differ only in strides, so nothing is copied."""
-    return images.view(-1).view(images.shape) if form == "planar" else images
+    """With one channel the layouts differ only in that channel's stride, so nothing is copied."""
+    if form == "numba":
+        return images
+    size, _, *rest = images.stride()
+    return images.as_strided(images.shape, (size, size if form == "planar" else 1, *rest))
 
 
 def training(name: str, form: str, images: Images, batch: int) -> Turn:
