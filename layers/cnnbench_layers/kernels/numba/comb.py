@@ -20,8 +20,12 @@ FAMILIES = (wide, depthwise, thin)
 
 @functools.lru_cache(1024)
 def family_for(layer: Layer, batch: int, pass_kind: int, layout: torch.memory_format, threads: int) -> ModuleType:
-    """By estimate and never by timing, so that a seeded run repeats bit for bit. `threads` only keys the cache."""
-    return min(FAMILIES, key=lambda family: family.cycles(layer, batch, pass_kind, layout == torch.contiguous_format))
+    """By estimate and never by timing, so that a seeded run repeats bit for bit.
+
+    The families' `cycles` leave out what they all share. Their constants are a least-squares fit on AVX-512.
+    """
+    planar = layout == torch.contiguous_format
+    return min(FAMILIES, key=lambda family: family.cycles(layer, batch, pass_kind, planar, threads))
 
 
 def layer_of(x: Tensor, weight: Tensor, spec: ConvSpec) -> Layer:

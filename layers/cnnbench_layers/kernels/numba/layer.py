@@ -1,6 +1,7 @@
 """A convolution at one input size, and which positions its taps link."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 from cnnbench_layers.geometry import Axis, ConvSpec
@@ -53,8 +54,20 @@ class Layer(NamedTuple):
     def parity(self, row: int, col: int) -> int:
         return (row + col + self.spec.phase) % self.period
 
-    def macs(self, batch: int) -> int:
-        return batch * self.spec.convolved_positions(self.out_channels, *self.out_size) * self.in_per_group * self.taps
+    @property
+    def elements(self) -> int:
+        """Of one input image and its output."""
+        return self.in_channels * math.prod(self.in_size) + self.out_channels * math.prod(self.out_size)
+
+    @property
+    def products(self) -> int:
+        """Pairs of an output pixel and a tap that reads no padding."""
+        return math.prod(sum(run.length * len(run.links) for run in walk.runs()) for walk in self.walks(False))
+
+    def work(self, batch: int) -> int:
+        """In multiply-adds. Moving an element takes about as long as sixteen."""
+        convolved = self.spec.convolved_positions(self.out_channels, *self.out_size)
+        return batch * (convolved * self.in_per_group * self.taps + 16 * self.elements)
 
     def weight_steps(self, planar: bool) -> dict[str, int]:
         """Of a dense weight. Exactly one of input and tap has step 1, which `copy_box` relies on."""

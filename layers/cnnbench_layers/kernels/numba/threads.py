@@ -35,6 +35,7 @@ inlined = numba.njit(no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
 
 _HEADER = ("next_thread", "threads", "items", "body", "scratch", "scratch_size", "claims", "thread_number")
 _CLAIM = 16  # integers between two threads' counters, so that they share no cache line
+LAUNCH_CYCLES = 30_000
 CPU = torch.device("cpu")
 LINE = 16  # floats in a cache line
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)

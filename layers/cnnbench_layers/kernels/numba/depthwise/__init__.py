@@ -11,16 +11,18 @@ from cnnbench_layers.kernels.numba.depthwise.rows import convolve, correlate
 from cnnbench_layers.kernels.numba.depthwise.tiles import BLOCK
 from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, ceil_div
 from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image, weight_gradients
+from cnnbench_layers.kernels.numba.target import LANES
+from cnnbench_layers.kernels.numba.threads import LAUNCH_CYCLES
 
 KERNELS = (convolve, correlate)
 
 
-def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool) -> float:
+def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: int) -> float:
     if not layer.in_channels == layer.out_channels == layer.spec.groups:
         return math.inf
-    outputs, inputs = math.prod(layer.out_size), math.prod(layer.in_size)
-    per_block = outputs * (1.2 * layer.taps + 6) + planar * 16 * (inputs + outputs)
-    return batch * ceil_div(layer.in_channels, BLOCK) * per_block
+    targets = math.prod(layer.in_size if pass_kind == INPUT_GRADIENT else layer.out_size)
+    products = ceil_div(layer.in_channels, BLOCK) * (2 * layer.products + 12 * targets)
+    return batch * (products + (14 * planar - 1) * layer.elements / LANES) + 2 * planar * LAUNCH_CYCLES
 
 
 def forward(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, layout: torch.memory_format) -> Tensor:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 
 import numpy as np
 
@@ -75,7 +74,7 @@ def _tables(layer: Layer, pass_kind: int) -> tuple[np.ndarray, np.ndarray, np.nd
 def plan(layer: Layer, batch: int, pass_kind: int, available: int) -> Launch:
     (down, across), channels = layer.walks(pass_kind == INPUT_GRADIENT), layer.in_channels
     rows, tiles, taps = tables = _tables(layer, pass_kind)
-    threads = threads_for(4 * layer.macs(batch) + 8 * batch * channels * math.prod(layer.in_size), available)
+    threads = threads_for(layer.work(batch), available)
     lines = batch * down.target_size
     items = threads * (1 if pass_kind == WEIGHT_GRADIENT else ceil_div(lines * across.target_size, threads * ITEM_PIXELS))
     # With a stride little is read twice, and whole pixels stream better.

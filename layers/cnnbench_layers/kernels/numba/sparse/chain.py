@@ -16,7 +16,6 @@ from cnnbench_layers import wiring
 from cnnbench_layers.kernels.numba.copying import clear, copy_box, share
 from cnnbench_layers.kernels.numba.sparse.loss import cross_entropy
 from cnnbench_layers.kernels.numba.sparse.program import Program
-from cnnbench_layers.kernels.numba.sparse.shares import claim, unclaimed
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import Kernel, inlined, threads_for, whole_lines
 from cnnbench_layers.kernels.numba.vector import Floats, Int, Ints, at, floats, instruction, ints
@@ -42,7 +41,7 @@ def _from_block(rows: int, block: Any, first: int, count: int, width: int) -> No
 
 def _run(job: Any, item: int, address: int) -> None:
     """An item is a fixed share of the blocks with sums of its own, so timing cannot change the rounding."""
-    item, scratch, parameters = claim(ints(job.claims), job.items), floats(address), ints(job.parameters)
+    scratch, parameters = floats(address), ints(job.parameters)
     sums, grad = at(floats(job.sums), item * job.sums_size), at(scratch, job.grad_at)
     clear(sums, job.sums_size)
     start, stop = share((job.batch + LANES - 1) // LANES, item, job.items)
@@ -92,7 +91,7 @@ class Launcher:
             "grad_at": program.slots[-1],
             "loss_at": program.parameter_count,
         }
-        fields = "batch claims parameters sums sums_size", *self._layout, *_ABSENT
+        fields = "batch parameters sums sums_size", *self._layout, *_ABSENT
         self._kernel = Kernel(_specialise(chain, program), " ".join(fields))
 
     def kept_shape(self, batch: int) -> tuple[int, int]:
@@ -120,14 +119,13 @@ class Launcher:
         """Returns a row for each share of the batch, which starts with its `count` sums."""
         program = self.program
         threads = min(threads_for(batch * program.macs), self.kept_shape(batch)[0])
-        pointers, claims = array.array("q", map(Tensor.data_ptr, parameters)), unclaimed(threads)
+        pointers = array.array("q", map(Tensor.data_ptr, parameters))
         sums = torch.empty(threads, whole_lines(count), dtype=torch.float32, device="cpu")
         self._kernel(
             threads,
             threads,
             program.scratch_size + (0 if addresses.get("kept") else program.kept_size),
             batch=batch,
-            claims=claims.buffer_info()[0],
             parameters=pointers.buffer_info()[0],
             sums=_address(sums),
             sums_size=whole_lines(count),

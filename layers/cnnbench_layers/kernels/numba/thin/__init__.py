@@ -14,17 +14,16 @@ from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image, w
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.thin.bundles import convolve, correlate
 from cnnbench_layers.kernels.numba.thin.patches import best_patches
-from cnnbench_layers.kernels.numba.thin.plans import plan, threads_of
-from cnnbench_layers.kernels.numba.threads import Launch
+from cnnbench_layers.kernels.numba.thin.plans import plan
+from cnnbench_layers.kernels.numba.threads import Launch, threads_for
 
 KERNELS = (convolve, correlate)
 
 
-def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool) -> float:
+def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: int) -> float:
     if min(layer.in_per_group, layer.out_per_group) > 2 * LANES:
         return math.inf
-    patches = best_patches(layer, batch, pass_kind, (planar, planar), threads_of(layer, batch, torch.get_num_threads()))
-    return math.inf if patches is None else patches.cycles
+    return best_patches(layer, batch, pass_kind, (planar, planar), threads_for(layer.work(batch), available)).cycles
 
 
 def _dense(image: Tensor) -> Tensor:

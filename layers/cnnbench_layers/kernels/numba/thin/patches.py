@@ -6,11 +6,10 @@ import math
 from typing import NamedTuple
 
 from cnnbench_layers.kernels.numba.layer import INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, Walk, ceil_div
-from cnnbench_layers.kernels.numba.target import LANES
+from cnnbench_layers.kernels.numba.target import LANES, UNIT
 
 # In vectors per thread: what stays in the L2 cache, and the most that is allowed.
-CACHED_SCRATCH, LARGEST_SCRATCH = 4096, 65536
-SQUARE_CYCLES, ITEM_CYCLES = 3 * LANES, 2000
+CACHED_SCRATCH, LARGEST_SCRATCH = 5000, 65536
 
 
 class Extent(NamedTuple):
@@ -85,7 +84,8 @@ def _cuts(walk: Walk) -> list[tuple[Extent, Extent]]:
     """Ways to cut an axis: the source's extent and the target's. Every patch starts on the same kind of position."""
     size, unit, cuts = walk.target_size, walk.target_step, []
     units = ceil_div(size, unit)
-    for advance in sorted({ceil_div(units, count) for count in range(1, units + 1)}):
+    counts = {min(units, round(1.2**power)) for power in range(2 + int(math.log(units, 1.2)))}
+    for advance in sorted({ceil_div(units, count) for count in counts}):
         length = min(size, advance * unit)
         edges = {*range(min(unit, length)), *range(max(0, length - unit), length)}
         read = [source for position in edges for _, source in walk.links(position)] or [0]
@@ -94,33 +94,42 @@ def _cuts(walk: Walk) -> list[tuple[Extent, Extent]]:
     return cuts
 
 
+def _cycles(layer: Layer, pass_kind: int, patches: Patches, kinds: int) -> float:
+    """For one bundle and block. `kinds` is how many kinds of target pixel there are."""
+    source, target, groups = patches.source, patches.target, patches.block_groups
+    weights = groups * layer.in_per_group * layer.out_per_group * layer.taps
+    channels = layer.in_per_group if pass_kind == INPUT_GRADIENT else ceil_div(layer.out_per_group, layer.parities)
+    rows, pixels = min(channels, len(UNIT.thin_columns)), target.extents[1].length * target.extents[2].length
+    present, scratch = min(kinds, pixels), source.vectors + target.vectors
+    if pass_kind == WEIGHT_GRADIENT:
+        scratch += weights
+    else:  # each kind of pixel ends in a ragged tile
+        tile = present * UNIT.thin_columns[rows - 1]
+        pixels = ceil_div(pixels, tile) * tile
+    products = pixels * weights * layer.period / kinds * (0.4 + 0.57 / rows)
+    results = 1.4 * pixels * target.extents[0].length + 1.2 * weights * present * (pass_kind == WEIGHT_GRADIENT)
+    moves = 5 * LANES * (source.squares + target.squares) + 0.9 * scratch * (scratch > CACHED_SCRATCH)
+    return 600 + products + results + moves if scratch <= LARGEST_SCRATCH else math.inf
+
+
 @functools.lru_cache(512)
-def best_patches(layer: Layer, batch: int, pass_kind: int, planar: tuple[bool, bool], threads: int) -> Patches | None:
-    """`planar` is for the source and the target. None if even the smallest patch is too large."""
-    groups, per_group = layer.spec.groups, [layer.in_per_group, layer.out_per_group]
-    walks = layer.walks(pass_kind == INPUT_GRADIENT)
-    if pass_kind == INPUT_GRADIENT:
-        per_group.reverse()
+def best_patches(layer: Layer, batch: int, pass_kind: int, planar: tuple[bool, bool], threads: int) -> Patches:
+    """`planar` is for the source and the target."""
+    backward, groups = pass_kind == INPUT_GRADIENT, layer.spec.groups
+    per_group = (layer.in_per_group, layer.out_per_group)[:: -1 if backward else 1]
     # Channels-last, a block must fill its squares.
     block_groups = min(groups, ceil_div(1 if all(planar) else LANES, min(per_group)))
     channels = [Extent(groups * count, block_groups * count, 0, block_groups * count) for count in per_group]
-    weights = block_groups * math.prod(per_group) * layer.taps
-    sums = weights if pass_kind == WEIGHT_GRADIENT else 0
-    pixel_cycles = 0.55 * weights / layer.period / math.prod(walk.target_step // layer.period for walk in walks)
-    best, across = None, _cuts(walks[1])
-    for rows in _cuts(walks[0]):
-        for cols in across:
+    down, across = layer.walks(backward)
+    options, col_cuts = list[Patches](), _cuts(across)
+    for rows in _cuts(down):
+        for cols in col_cuts:
             source, target = (Box((channels[side], rows[side], cols[side]), planar[side]) for side in (0, 1))
-            scratch = source.vectors + target.vectors + sums
-            if scratch > (LARGEST_SCRATCH if best is None else 2 * CACHED_SCRATCH):
+            if options and source.vectors + target.vectors > 2 * CACHED_SCRATCH:
                 break
-            found = Patches(0, source, target, block_groups)
-            blocks, *patches = found.counts
-            items = ceil_div(blocks * ceil_div(batch * math.prod(patches), LANES), threads) * threads
-            # Each kind of pixel ends in a ragged tile.
-            pixels = rows[1].length * cols[1].length + 2 * walks[0].target_step * walks[1].target_step
-            item = ITEM_CYCLES + SQUARE_CYCLES * (source.squares + target.squares) + pixels * pixel_cycles + 2 * sums
-            cycles = items * item * max(1, scratch / CACHED_SCRATCH) ** 0.25
-            if best is None or cycles < best.cycles:
-                best = found._replace(cycles=cycles)
-    return best
+            patches = Patches(0, source, target, block_groups)
+            blocks, *counts = patches.counts
+            items = ceil_div(blocks * ceil_div(batch * math.prod(counts), LANES), threads) * threads
+            cycles = items * _cycles(layer, pass_kind, patches, down.target_step * across.target_step)
+            options.append(patches._replace(cycles=cycles))
+    return min(options, key=lambda option: option.cycles)

@@ -17,11 +17,6 @@ from cnnbench_layers.kernels.numba.threads import Launch, scratch_areas, threads
 Pairs = list[tuple[int, int]]
 
 
-def threads_of(layer: Layer, batch: int, available: int) -> int:
-    elements = layer.in_channels * math.prod(layer.in_size) + layer.out_channels * math.prod(layer.out_size)
-    return threads_for(layer.macs(batch) + 8 * batch * elements, available)
-
-
 def _output_channels(layer: Layer, parity: int, lead: int) -> tuple[range, range]:
     """A group's convolved and uniform channels at a pixel. `lead` is the parity of its first channel."""
     channels = range(layer.out_per_group)
@@ -65,9 +60,8 @@ def plan(
     layer: Layer, batch: int, pass_kind: int, planar: tuple[bool, bool], planar_weight: bool, available: int
 ) -> tuple[Launch, int]:
     """The launch and, for the weight gradient, how many copies of it that writes."""
-    threads, backward = threads_of(layer, batch, available), pass_kind == INPUT_GRADIENT
+    threads, backward = threads_for(layer.work(batch), available), pass_kind == INPUT_GRADIENT
     patches = best_patches(layer, batch, pass_kind, planar, threads)
-    assert patches is not None
     instructions, pairs = [], Pairs()
     leads = (0, 1) if layer.spec.groups > 1 and layer.out_per_group % 2 else (0,)
     for lead in leads:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from cnnbench_layers.kernels.numba.copying import in_format
-from cnnbench_layers.kernels.numba.layer import INPUT_GRADIENT, Layer, ceil_div
+from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, Layer, ceil_div
 from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image, weight_gradients
 from cnnbench_layers.kernels.numba.target import LANES
+from cnnbench_layers.kernels.numba.threads import LAUNCH_CYCLES
 from cnnbench_layers.kernels.numba.wide.cells import empty_halves, exchange, merge, split
 from cnnbench_layers.kernels.numba.wide.convolve import CELLS, FULL_INPUT, FULL_OUTPUT, convolve
 from cnnbench_layers.kernels.numba.wide.correlate import correlate
@@ -18,13 +19,14 @@ from cnnbench_layers.kernels.numba.wide.plans import convolution_plan, correlati
 KERNELS = (convolve, correlate, exchange)
 
 
-def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool) -> float:
-    backward = pass_kind == INPUT_GRADIENT
+def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: int) -> float:
+    backward, groups, outputs = pass_kind == INPUT_GRADIENT, layer.spec.groups, math.prod(layer.out_size)
     depth, columns = (slots(layer), layer.in_per_group) if backward else (layer.in_per_group, slots(layer))
-    vectors, pixels = ceil_div(columns, LANES), batch * math.prod(layer.out_size)
-    products = layer.taps * (depth + 2) * vectors * layer.parities / layer.period
-    converted = batch * layer.in_channels * math.prod(layer.in_size) + pixels * layer.out_channels
-    return pixels * layer.spec.groups * (0.55 * products + 4 * vectors + 8) + planar * 8 * converted / LANES
+    vectors, splits = ceil_div(columns, LANES), layer.spec.is_comb and (planar or pass_kind != FORWARD)
+    products = groups * layer.products * (0.55 * depth * vectors * layer.parities / layer.period + vectors / 4 + 1)
+    results = 6 * groups * (math.prod(layer.in_size) if backward else outputs)
+    moves = (1 + 16 * planar) * layer.elements / LANES + 11 * splits * outputs * (layer.out_channels / LANES + groups)
+    return batch * (products + results + moves) + LAUNCH_CYCLES * (2 * planar + splits)
 
 
 def forward(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, layout: torch.memory_format) -> Tensor:

@@ -56,14 +56,9 @@ def _common(layer: Layer, lattices: Lattices, batch: int, planar_weight: bool) -
     }
 
 
-def _threads(layer: Layer, batch: int, available: int) -> int:
-    """Thin layers are bound by what they write."""
-    return threads_for(layer.macs(batch) + 8 * batch * layer.out_channels * math.prod(layer.out_size), available)
-
-
 @functools.lru_cache(512)
 def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, available: int) -> Launch:
-    groups, threads, backward = layer.spec.groups, _threads(layer, batch, available), mode == FULL_INPUT
+    groups, threads, backward = layer.spec.groups, threads_for(layer.work(batch), available), mode == FULL_INPUT
     depth, columns = (slots(layer), layer.in_per_group) if backward else (layer.in_per_group, slots(layer))
     panels, width, tile_rows = _panels(columns)
     blocks = min(depth, ceil_div(layer.taps * depth * width, WEIGHT_BLOCK))
@@ -107,7 +102,7 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
 @functools.lru_cache(256)
 def correlation_plan(layer: Layer, batch: int, planar_weight: bool, available: int) -> tuple[Launch, int]:
     """The launch, and how many copies of the gradient it writes."""
-    lattices, inputs, threads = output_lattices(layer, True), layer.in_per_group, _threads(layer, batch, available)
+    lattices, inputs, threads = output_lattices(layer, True), layer.in_per_group, threads_for(layer.work(batch), available)
     panels, width, tile_rows = _panels(slots(layer))
     blocks = min(inputs, ceil_div(layer.taps * inputs * width, WEIGHT_BLOCK))
     table = lattices.table
