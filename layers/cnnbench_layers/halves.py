@@ -100,7 +100,7 @@ def _convolve_gradients(ctx: Any, cells: Tensor, uniform: Tensor) -> ops.Gradien
         comb = ConvSpec.unflatten(spec)
         filled = weight.shape[0] // comb.groups // (2 if comb.interleave else 1)
         full = merge(cells, uniform / filled, spec, sizes_of(x, weight), False)
-        gradients = ops.differentiable_gradients(ctx, full)
+        gradients = ops.stock_gradients(ctx, full)
     else:
         gradients = convolve_backward(cells, uniform, x, weight, spec, needs)
     return *ops.spread(gradients, needs), None

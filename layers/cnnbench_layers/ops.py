@@ -76,15 +76,22 @@ def operand_needs(ctx: Any) -> list[bool]:
     return [bool(need) for need in ctx.needs_input_grad[:3]]
 
 
-def differentiable_gradients(ctx: Any, grad: Tensor) -> list[Tensor]:
+def differentiable_gradients(
+    stock_form: Callable[..., Tensor], operands: Sequence[Tensor | None], needs: Sequence[bool], grad: Tensor
+) -> list[Tensor]:
     """The kernels' gradients have no gradients of their own, so `create_graph` takes the stock form."""
     # Views, so that the derivative stops here even where the weight also helped to produce x.
-    x, weight, bias = (None if t is None else t.view_as(t) for t in ctx.saved_tensors)
-    assert x is not None and weight is not None
+    views = [None if tensor is None else tensor.view_as(tensor) for tensor in operands]
+    return list(torch.autograd.grad(stock_form(*views), only_needed(views, needs), grad, create_graph=True))
+
+
+def stock_gradients(ctx: Any, grad: Tensor) -> list[Tensor]:
     spec = ConvSpec.unflatten(ctx.settings[0])
-    y = comb_stock.masked(x, weight, bias, spec) if spec.is_comb else stock.conv2d(x, weight, bias, *spec[:3])
-    wanted = only_needed((x, weight, bias), operand_needs(ctx))
-    return list(torch.autograd.grad(y, wanted, grad, create_graph=True))
+
+    def stock_form(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return comb_stock.masked(x, weight, bias, spec) if spec.is_comb else stock.conv2d(x, weight, bias, *spec[:3])
+
+    return differentiable_gradients(stock_form, ctx.saved_tensors, operand_needs(ctx), grad)
 
 
 def convolution_flops(x_shape: Sequence[int], weight_shape: Sequence[int], spec: list[int]) -> int:
@@ -122,7 +129,7 @@ def _define_convolution(name: str) -> Callable[..., Tensor]:
     def gradients(ctx: Any, grad: Tensor) -> Gradients:
         needs = operand_needs(ctx)
         if torch.is_grad_enabled():
-            found = differentiable_gradients(ctx, grad)
+            found = stock_gradients(ctx, grad)
         else:
             found = run_backward(grad, *ctx.saved_tensors[:2], *ctx.settings, needs)
         return *spread(found, needs), None, None

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cnnbench_layers import ops, reference, separable_ops, stock, trial
+from cnnbench_layers import reference, separable_cpu_ops, separable_ops, stock, trial
 from cnnbench_layers.choice import IMPLS, operand_obstacle, unless_refused, wants_stock_operators
 from cnnbench_layers.geometry import (
-    ConvSpec,
     IntOrPair,
     Padding,
     check_channels,
@@ -87,18 +86,12 @@ class SpatialSeparableConv2d(nn.Module):
         rows, cols = self.axes
         if impl == "triton":
             return separable_ops.separable_conv2d(x, *parameters, [*rows, *cols], self.order)
-        first, second = (parameters[0], parameters[1]), (parameters[2], parameters[3])
-        if impl == "reference":
-            geometry = stock.reference_geometry(rows, cols)
-            return reference.separable_conv2d(x, first, second, self.order, *geometry, self.groups)
-        first_axes, second_axes = separable_passes(rows, cols, self.order)
-        specs = ConvSpec(*first_axes, self.groups), ConvSpec(*second_axes, self.out_channels)
-        for (weight, bias), spec in zip((first, second), specs, strict=True):
-            if impl == "numba":
-                x = ops.conv2d(x, weight, bias, spec.flatten(), impl)
-            else:
-                x = stock.conv2d(x, weight, bias, *spec[:3])
-        return x
+        if impl == "numba":
+            return separable_cpu_ops.separable_conv2d((x, *parameters), [*rows, *cols], self.order)
+        if impl == "torch":
+            return stock.separable_conv2d(x, *parameters, axes=self.axes, order=self.order)
+        geometry = stock.reference_geometry(rows, cols)
+        return reference.separable_conv2d(x, parameters[:2], parameters[2:], self.order, *geometry, self.groups)
 
     def _choose(self, operands: tuple[Any, ...]) -> str:
         check_choice("impl", self.impl, IMPLS)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cnnbench_layers.geometry import Axis
+from cnnbench_layers.geometry import Axis, separable_passes
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, rows: Axis, cols: Axis, groups: int) -> Tensor:
@@ -21,6 +21,13 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, rows: Axis, cols: Axi
         x = x[..., max(0, -top) :, max(0, -left) :]
     stride, dilation = (rows.stride, cols.stride), (rows.dilation, cols.dilation)
     return F.conv2d(x, weight, bias, stride, (vertical, horizontal), dilation, groups)
+
+
+def separable_conv2d(x: Tensor, *parameters: Any, axes: tuple[Axis, Axis], order: str) -> Tensor:
+    """`parameters` are each pass's weight and bias."""
+    for weight, bias, pass_axes in zip(parameters[::2], parameters[1::2], separable_passes(*axes, order), strict=True):
+        x = conv2d(x, weight, bias, *pass_axes, x.shape[1] // weight.shape[1])
+    return x
 
 
 def new_parameters(

@@ -10,9 +10,9 @@ from cnnbench_layers.geometry import ConvSpec
 from cnnbench_layers.kernels.numba import depthwise, thin, wide
 from cnnbench_layers.kernels.numba.copying import relayout
 from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer
-from cnnbench_layers.kernels.numba.results import Gradients, Needs
+from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image
 from cnnbench_layers.kernels.numba.wide.cells import empty_halves, merge, split
-from cnnbench_layers.layout import new_gradients, new_output, result_format
+from cnnbench_layers.layout import new_gradients, result_format
 
 __all__ = ["Layer", "merge", "split"]
 FAMILIES = (wide, depthwise, thin)
@@ -33,23 +33,27 @@ def layer_of(x: Tensor, weight: Tensor, spec: ConvSpec) -> Layer:
     return Layer(spec, channels, weight.shape[0], height, width)
 
 
-def _dense(weight: Tensor) -> Tensor:
+def dense_weight(weight: Tensor) -> Tensor:
     return weight if weight.is_contiguous() else weight.contiguous(memory_format=result_format(weight, weight))
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> Tensor:
-    layer, batch, layout = layer_of(x, weight, spec), x.shape[0], result_format(x, weight)
+def forward(
+    x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec, layout: torch.memory_format | None = None
+) -> Tensor:
+    layer, batch, layout = layer_of(x, weight, spec), x.shape[0], layout or result_format(x, weight)
     if batch == 0:
-        return new_output(x, weight, spec.rows, spec.cols)
+        return new_image((0, layer.out_channels, *layer.out_size), layout)
     family = family_for(layer, batch, FORWARD, layout, torch.get_num_threads())
-    return family.forward(layer, x, _dense(weight), None if bias is None else bias.contiguous(), layout)
+    return family.forward(layer, x, dense_weight(weight), None if bias is None else bias.contiguous(), layout)
 
 
-def backward(grad: Tensor, x: Tensor, weight: Tensor, spec: ConvSpec, needs: Needs) -> Gradients:
-    layer, batch, layout = layer_of(x, weight, spec), x.shape[0], result_format(x, weight)
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, spec: ConvSpec, needs: Needs, layout: torch.memory_format | None = None
+) -> Gradients:
+    layer, batch, layout = layer_of(x, weight, spec), x.shape[0], layout or result_format(x, weight)
     if batch == 0:
         return _no_gradients(x, weight)
-    weight, threads = _dense(weight), torch.get_num_threads()
+    weight, threads = dense_weight(weight), torch.get_num_threads()
     for_input = family_for(layer, batch, INPUT_GRADIENT, layout, threads)
     for_weight = family_for(layer, batch, WEIGHT_GRADIENT, layout, threads)
     if for_input is for_weight or not needs[0]:
@@ -69,7 +73,7 @@ def forward_halves(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpe
     layer = layer_of(x, weight, spec)
     if x.shape[0] == 0:
         return empty_halves(x, layer)
-    return wide.forward_halves(layer, x, _dense(weight), None if bias is None else bias.contiguous())
+    return wide.forward_halves(layer, x, dense_weight(weight), None if bias is None else bias.contiguous())
 
 
 def backward_halves(
@@ -77,7 +81,7 @@ def backward_halves(
 ) -> Gradients:
     if x.shape[0] == 0:
         return _no_gradients(x, weight)
-    operands = cells.contiguous(), uniform.contiguous(), x, _dense(weight)
+    operands = cells.contiguous(), uniform.contiguous(), x, dense_weight(weight)
     return wide.backward_halves(layer_of(x, weight, spec), *operands, needs, result_format(x, weight))
 
 

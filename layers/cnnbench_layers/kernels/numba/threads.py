@@ -10,6 +10,7 @@ import functools
 import hashlib
 import itertools
 import logging
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -178,6 +179,11 @@ class Launch(NamedTuple):
 
 def kernel(fields: str) -> Callable[[Body], Kernel]:
     return lambda body: Kernel(body, fields)
+
+
+def balancing_factor(items: int, threads: int) -> int:
+    """What to multiply a number of equal items by, so that no thread is left waiting for long."""
+    return 1 if items >= 8 * threads else threads // math.gcd(items, threads)
 
 
 def threads_for(operations: int, available: int | None = None) -> int:

@@ -6,7 +6,16 @@ import itertools
 import numpy as np
 
 from cnnbench_layers.kernels.numba.depthwise.rows import TARGET, convolve, correlate
-from cnnbench_layers.kernels.numba.depthwise.tiles import BIAS, BLOCK, CHAINS, EXTRA_SLABS, ONES, SHORTEST_CHAINED, TALLEST, ZEROS
+from cnnbench_layers.kernels.numba.depthwise.tiles import (
+    BIAS,
+    BLOCK,
+    CHAINS,
+    EXTRA_SLABS,
+    ONES,
+    SHORTEST_CHAINED,
+    TALLEST,
+    ZEROS,
+)
 from cnnbench_layers.kernels.numba.layer import INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, Run, ceil_div
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import Launch, threads_for
@@ -44,25 +53,25 @@ def _half(layer: Layer, pass_kind: int, rows: Run, cols: Run, half: int) -> tupl
 
 
 @functools.lru_cache(256)
-def _tables(layer: Layer, pass_kind: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Rows, tiles and taps."""
-    down, across = layer.walks(pass_kind == INPUT_GRADIENT)
-    row_table, channels = np.empty((down.target_size, 3), np.int64), layer.in_channels
-    tiles, all_taps = list[list[int]](), list[int]()
+def _tables(layer: Layer, pass_kind: int, tallest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows, tiles and taps. A tile takes up to `tallest` pixels of a row."""
+    (down, across), channels = layer.walks(pass_kind == INPUT_GRADIENT), layer.in_channels
+    row_table, step = np.empty((down.target_size, 3), np.int64), across.source_step * channels
     next_row = ceil_div(down.source_step, down.target_step) * across.source_size * channels
+    tiles, all_taps = list[list[int]](), list[int]()
     for rows in down.runs():
         found = []
         for cols in across.runs():
-            count, step, lists = ceil_div(cols.length, TALLEST), across.source_step * channels, []
-            halves = [_half(layer, pass_kind, rows, cols, half) for half in (0, 1)]
+            halves, lists = [_half(layer, pass_kind, rows, cols, half) for half in (0, 1)], []
             for taps, initial in halves:
-                chains = _chained(taps, step, CHAINS[0] if cols.length >= SHORTEST_CHAINED else 1)
+                chains = _chained(taps, step, CHAINS[0] if min(tallest, cols.length) >= SHORTEST_CHAINED else 1)
                 lists += [initial * LANES, len(all_taps), *(sum(len(c) == 1 + n for c in chains) for n in CHAINS)]
                 all_taps += itertools.chain(*chains)
             ahead = max((shift for taps, _ in halves for shift, _ in taps), default=0) + next_row
+            count = ceil_div(cols.length, tallest)
             for start, stop in itertools.pairwise(cols.length * tile // count for tile in range(count + 1)):
                 target = (cols.first + start * across.target_step) * channels
-                found.append([stop - start, start * step, target, ahead, *lists])
+                found.append([(stop - start) * (tallest > 1), start * step, target, ahead, *lists])
         members = row_table[rows.first :: down.target_step][: rows.length]
         members[:, 0] = np.arange(rows.length) * down.source_step * across.source_size * channels
         members[:, 1:] = len(tiles), len(tiles) + len(found)
@@ -73,15 +82,19 @@ def _tables(layer: Layer, pass_kind: int) -> tuple[np.ndarray, np.ndarray, np.nd
 @functools.lru_cache(512)
 def plan(layer: Layer, batch: int, pass_kind: int, available: int) -> Launch:
     (down, across), channels = layer.walks(pass_kind == INPUT_GRADIENT), layer.in_channels
-    rows, tiles, taps = tables = _tables(layer, pass_kind)
-    threads = threads_for(layer.work(batch), available)
-    lines = batch * down.target_size
-    items = threads * (1 if pass_kind == WEIGHT_GRADIENT else ceil_div(lines * across.target_size, threads * ITEM_PIXELS))
+    threads, source_image = threads_for(layer.work(batch), available), down.source_size * across.source_size * channels
+    short_rows = across.target_size < int(__import__("os").environ.get("SR",3)) * len(across.runs())
+    images = ceil_div(batch, ceil_div(batch, TALLEST)) if short_rows and batch >= 4 else 1
+    rows, tiles, taps = tables = _tables(layer, pass_kind, TALLEST if images == 1 else 1)
+    rounds = ceil_div(batch * down.target_size * across.target_size, threads * ITEM_PIXELS)
+    items = min(threads * (1 if pass_kind == WEIGHT_GRADIENT else rounds), ceil_div(batch, images) * down.target_size)
     # With a stride little is read twice, and whole pixels stream better.
-    slices = max(1, round(channels * layer.taps / SLICE_WEIGHTS)) if layer.spec.rows.stride == layer.spec.cols.stride == 1 else 1
+    strided = down.axis.stride > 1 or across.axis.stride > 1
+    slices = 1 if strided else max(1, round(channels * layer.taps / SLICE_WEIGHTS))
+    target_row = across.target_size * channels
     return (correlate if pass_kind == WEIGHT_GRADIENT else convolve).prepare(
         threads,
-        min(items, lines),
+        items,
         ceil_div(channels, BLOCK) * BLOCK * (layer.taps + EXTRA_SLABS),
         owners=tables,
         rows=rows.ctypes.data,
@@ -92,9 +105,10 @@ def plan(layer: Layer, batch: int, pass_kind: int, available: int) -> Launch:
         channels=channels,
         taps=layer.taps,
         woven=layer.spec.interleave,
-        source_image=down.source_size * across.source_size * channels,
-        source_step=across.source_step * channels,
-        target_row=across.target_size * channels,
+        source_image=source_image,
+        source_step=across.source_step * channels if images == 1 else source_image,
+        target_row=target_row,
+        target_step=across.target_step * channels if images == 1 else down.target_size * target_row,
         slice=ceil_div(channels, slices * BLOCK) * BLOCK,
-        target_step=across.target_step * channels,
+        images=images,
     )

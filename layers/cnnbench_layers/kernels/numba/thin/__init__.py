@@ -21,7 +21,7 @@ KERNELS = (convolve, correlate)
 
 
 def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: int) -> float:
-    if min(layer.in_per_group, layer.out_per_group) > 2 * LANES:
+    if min(layer.in_per_group, layer.out_per_group) > 3 * LANES:
         return math.inf
     return best_patches(layer, batch, pass_kind, (planar, planar), threads_for(layer.work(batch), available)).cycles
 

@@ -90,7 +90,9 @@ def _prefetch(builder: ir.IRBuilder, image: Any, places: Any, ahead: Any) -> Non
         prefetch.emit(builder, builder.gep(image, [ahead]), offset)
 
 
-_SQUARE = types.void(Floats, Floats, Ints, Int, Int, Int, Int)  # (scratch, image, places, where to prefetch, the three loops' steps)
+_SQUARE = types.void(
+    Floats, Floats, Ints, Int, Int, Int, Int
+)  # (scratch, image, places, where to prefetch, the three loops' steps)
 
 
 @instruction(_SQUARE)
@@ -130,7 +132,7 @@ def _write_square(builder: ir.IRBuilder, scratch: Any, image: Any, places: Any, 
 
 
 @routine
-def _locate(job: Any, box: Any, places: Any, bundle: int, block: int) -> None:
+def _locate(job: Any, box: Any, places: Any, bundle: int, channel: int) -> None:
     rest, col = divmod(bundle * LANES, job.patch_cols)
     image, row = divmod(rest, job.patch_rows)
     for lane in range(LANES):
@@ -138,7 +140,7 @@ def _locate(job: Any, box: Any, places: Any, bundle: int, block: int) -> None:
         for number in range(3):
             loop = at(box, LOOPS + number * WIDTH)
             axis = at(box, AXES + loop[AXIS] * WIDTH)
-            origin = (block, row, col)[loop[AXIS]] * axis[ADVANCE] + axis[SHIFT]
+            origin = (row, col)[loop[AXIS] - 1] * axis[ADVANCE] + axis[SHIFT] if loop[AXIS] else channel
             places[lane] += origin * axis[STRIDE]
             places[(1 + 2 * number) * LANES + lane] = -origin * loop[SCALE]
             inside = min(axis[SIZE] - origin, axis[LENGTH]) if image < job.batch else 0
@@ -152,8 +154,8 @@ def _locate(job: Any, box: Any, places: Any, bundle: int, block: int) -> None:
 
 def _copier(square: Any) -> Any:
     @inlined
-    def copy(job: Any, box: Any, scratch: Any, image: Any, places: Any, bundle: int, block: int) -> None:
-        _locate(job, box, places, bundle, block)
+    def copy(job: Any, box: Any, scratch: Any, image: Any, places: Any, bundle: int, channel: int) -> None:
+        _locate(job, box, places, bundle, channel)
         outer, middle, run = at(box, LOOPS), at(box, LOOPS + WIDTH), box[LOOPS + 2 * WIDTH + COUNT]
         for a in range(outer[COUNT]):
             for b in range(middle[COUNT]):

@@ -11,26 +11,28 @@ from cnnbench_layers.kernels.numba.thin.tiles import TALLEST, convolve_tiles, co
 from cnnbench_layers.kernels.numba.threads import inlined, kernel, routine
 from cnnbench_layers.kernels.numba.vector import add, at, divide, floats, ints, load, splat, store, total
 
-# An instruction applies a list of taps to a list of pixels, for CHANNELS target channels. There is a program for
-# groups that start on an even output channel and, after it, one for the others.
+# An instruction applies a list of taps to a list of pixels, for CHANNELS target channels.
 PIXELS, PIXEL_COUNT, TAPS, TAP_COUNT, FIRST, CHANNELS, CHANNEL_STEP, IS_UNIFORM, WIDTH = range(9)
 _FIELDS = (
     "weight bias source target source_box target_box programs instructions pairs batch patch_rows patch_cols bundles "
-    "groups block_groups blocks out_per_group group_weights weight_pitch source_group target_group target_pitch "
-    "divisor backward target_at places_at sums_at"
+    "groups block_groups blocks sources targets slices slice_size leads taps group_weights "
+    "source_weight_step target_weight_step tap_step source_group target_pitch divisor backward target_at places_at "
+    "sums_at"
 )
 
 
 @inlined
-def _program(job: Any, group: int) -> Any:
-    return at(ints(job.programs), (group * job.out_per_group & 1) * job.instructions * WIDTH)
+def _program(job: Any, group: int, index: int) -> Any:
+    """They differ for groups that start on an odd output channel, and for the last slice of the source's channels."""
+    number = group % job.leads * min(2, job.slices) + (0 < index == job.slices - 1)
+    return at(ints(job.programs), number * job.instructions * WIDTH)
 
 
 @routine
-def _map_uniformly(job: Any, instruction: Any, source: Any, target: Any) -> None:
+def _map_uniformly(job: Any, instruction: Any, source: Any, target: Any, adds: bool) -> None:
     """Forward, it fills the channels that are not convolved. Backward, it adds to all of them."""
     pixels, taps = at(ints(job.pairs), instruction[PIXELS]), at(ints(job.pairs), instruction[TAPS])
-    pitch, divisor, adds = instruction[CHANNEL_STEP] * job.target_pitch, job.divisor, job.backward
+    pitch, divisor = instruction[CHANNEL_STEP] * job.target_pitch, job.divisor
     tap_count, channels = instruction[TAP_COUNT], instruction[CHANNELS]
     for pixel in range(instruction[PIXEL_COUNT]):
         read, written, value = at(source, pixels[2 * pixel]), at(target, pixels[2 * pixel + 1]), splat(0.0)
@@ -42,47 +44,57 @@ def _map_uniformly(job: Any, instruction: Any, source: Any, target: Any) -> None
             store(written, channel * pitch, add(value, load(written, channel * pitch)) if adds else value)
 
 
+@routine
+def _convolve_group(job: Any, group: int, index: int, source: Any, targets: Any, no_bias: Any) -> None:
+    weights = at(floats(job.weight), group * job.group_weights + index * job.slice_size * job.source_weight_step)
+    for number in range(job.instructions):
+        instruction = at(_program(job, group, index), number * WIDTH)
+        channels, step = instruction[CHANNELS], instruction[CHANNEL_STEP]
+        if instruction[IS_UNIFORM]:
+            target = at(targets, instruction[FIRST] * job.target_pitch)
+            _map_uniformly(job, instruction, source, target, index + job.backward > 0)
+            continue
+        tiles = (channels + TALLEST - 1) // TALLEST
+        for tile in range(tiles):
+            start, stop = share(channels, tile, tiles)
+            channel = instruction[FIRST] + start * step
+            convolve_tiles(
+                stop - start,
+                at(targets, channel * job.target_pitch),
+                step * job.target_pitch,
+                at(weights, channel * job.target_weight_step),
+                step * job.target_weight_step,
+                source,
+                at(ints(job.pairs), instruction[PIXELS]),
+                instruction[PIXEL_COUNT],
+                at(ints(job.pairs), instruction[TAPS]),
+                instruction[TAP_COUNT],
+                index,
+                at(floats(job.bias), group * job.targets + channel) if job.bias else no_bias,
+                step if job.bias else 0,
+            )
+
+
 @kernel(_FIELDS)
 def convolve(job: Any, item: int, scratch: int) -> None:
     sources, targets, places = floats(scratch), floats(scratch + 4 * job.target_at), ints(scratch + 4 * job.places_at)
-    no_bias, pairs = floats(scratch + 4 * job.sums_at), ints(job.pairs)
+    no_bias, bundle, first = floats(scratch + 4 * job.sums_at), item // job.blocks, item % job.blocks * job.block_groups
     no_bias[0] = 0
-    bundle, block = divmod(item, job.blocks)
-    read_box(job, ints(job.source_box), sources, floats(job.source), places, bundle, block)
-    for local in range(min(job.block_groups, job.groups - block * job.block_groups)):
-        group, source = block * job.block_groups + local, at(sources, local * job.source_group)
-        for index in range(job.instructions):
-            instruction = at(_program(job, group), index * WIDTH)
-            channels, step = instruction[CHANNELS], instruction[CHANNEL_STEP]
-            target = at(targets, local * job.target_group + instruction[FIRST] * job.target_pitch)
-            if instruction[IS_UNIFORM]:
-                _map_uniformly(job, instruction, source, target)
-                continue
-            tiles = (channels + TALLEST - 1) // TALLEST
-            for tile in range(tiles):
-                start, stop = share(channels, tile, tiles)
-                channel = instruction[FIRST] + start * step
-                convolve_tiles(
-                    stop - start,
-                    at(target, start * step * job.target_pitch),
-                    step * job.target_pitch,
-                    at(floats(job.weight), group * job.group_weights + channel * job.weight_pitch),
-                    step * job.weight_pitch,
-                    source,
-                    at(pairs, instruction[PIXELS]),
-                    instruction[PIXEL_COUNT],
-                    at(pairs, instruction[TAPS]),
-                    instruction[TAP_COUNT],
-                    at(floats(job.bias), group * job.out_per_group + channel) if job.bias else no_bias,
-                    step if job.bias else 0,
-                )
-    write_box(job, ints(job.target_box), targets, floats(job.target), places, bundle, block)
+    for index in range(job.slices):
+        channel = first * job.sources + index * job.slice_size
+        read_box(job, ints(job.source_box), sources, floats(job.source), places, bundle, channel)
+        for local in range(min(job.block_groups, job.groups - first)):
+            source, target = at(sources, local * job.source_group), at(targets, local * job.targets * job.target_pitch)
+            _convolve_group(job, first + local, index, source, target, no_bias)
+    write_box(job, ints(job.target_box), targets, floats(job.target), places, bundle, first * job.targets)
 
 
 @routine
-def _correlate_group(job: Any, program: Any, source: Any, grad: Any, sums: Any, bias_sums: Any) -> None:
-    for index in range(job.instructions):
-        instruction = at(program, index * WIDTH)
+def _correlate_group(job: Any, program: Any, source: Any, grad: Any, sums: Any) -> None:
+    """Each output channel's sums are its slice's weights, by input and tap, and then its bias."""
+    pitch = (job.slice_size * job.taps + 1) * LANES
+    for number in range(job.instructions):
+        instruction = at(program, number * WIDTH)
         channels, step = 0 if instruction[IS_UNIFORM] else instruction[CHANNELS], instruction[CHANNEL_STEP]
         pixels, pixel_count = at(ints(job.pairs), instruction[PIXELS]), instruction[PIXEL_COUNT]
         tiles = (channels + TALLEST - 1) // TALLEST
@@ -91,8 +103,8 @@ def _correlate_group(job: Any, program: Any, source: Any, grad: Any, sums: Any, 
             channel = instruction[FIRST] + start * step
             correlate_tiles(
                 stop - start,
-                at(sums, channel * job.weight_pitch * LANES),
-                step * job.weight_pitch * LANES,
+                at(sums, channel * pitch),
+                step * pitch,
                 at(grad, channel * job.target_pitch),
                 step * job.target_pitch,
                 source,
@@ -101,36 +113,37 @@ def _correlate_group(job: Any, program: Any, source: Any, grad: Any, sums: Any, 
                 pixels,
                 pixel_count,
             )
-        for number in range(channels):
-            channel, value = instruction[FIRST] + number * step, splat(0.0)
+        for channel in range(instruction[FIRST], instruction[FIRST] + channels * step, step):
+            value, bias = splat(0.0), (channel + 1) * pitch - LANES
             for pixel in range(pixel_count):
                 value = add(value, load(grad, channel * job.target_pitch + pixels[2 * pixel + 1]))
-            store(bias_sums, channel * LANES, add(value, load(bias_sums, channel * LANES)))
+            store(sums, bias, add(value, load(sums, bias)))
 
 
 @kernel(_FIELDS)
 def correlate(job: Any, item: int, scratch: int) -> None:
-    """The forward program's gradient. An item is one part of the bundles, and writes that part's copy."""
+    """The forward program's gradient. An item is a slice over one part of the bundles, and writes that part's copy."""
     sources, grads, places = floats(scratch), floats(scratch + 4 * job.target_at), ints(scratch + 4 * job.places_at)
-    part, block = divmod(item, job.blocks)
-    groups = min(job.block_groups, job.groups - block * job.block_groups)
-    sums, weights, biases = floats(scratch + 4 * job.sums_at), groups * job.group_weights, groups * job.out_per_group
-    clear(sums, (weights + biases) * LANES)
-    start, stop = share(job.bundles, part, job.items // job.blocks)
+    rest, index = divmod(item, job.slices)
+    part, first = rest // job.blocks, rest % job.blocks * job.block_groups
+    groups, first_input = min(job.block_groups, job.groups - first), index * job.slice_size
+    sums, pitch = floats(scratch + 4 * job.sums_at), (job.slice_size * job.taps + 1) * LANES
+    clear(sums, groups * job.targets * pitch)
+    start, stop = share(job.bundles, part, job.items // (job.blocks * job.slices))
     for bundle in range(start, stop):
-        read_box(job, ints(job.source_box), sources, floats(job.source), places, bundle, block)
-        read_box(job, ints(job.target_box), grads, floats(job.target), places, bundle, block)
+        channel = first * job.sources + first_input
+        read_box(job, ints(job.source_box), sources, floats(job.source), places, bundle, channel)
+        read_box(job, ints(job.target_box), grads, floats(job.target), places, bundle, first * job.targets)
         for local in range(groups):
-            _correlate_group(
-                job,
-                _program(job, block * job.block_groups + local),
-                at(sources, local * job.source_group),
-                at(grads, local * job.target_group),
-                at(sums, local * job.group_weights * LANES),
-                at(sums, (weights + local * job.out_per_group) * LANES),
-            )
-    first = part * job.groups + block * job.block_groups
-    for index in range(weights):
-        floats(job.weight)[first * job.group_weights + index] = total(load(sums, index * LANES))
-    for index in range(biases):
-        floats(job.bias)[first * job.out_per_group + index] = total(load(sums, (weights + index) * LANES))
+            source, grad = at(sources, local * job.source_group), at(grads, local * job.targets * job.target_pitch)
+            own_sums = at(sums, local * job.targets * pitch)
+            _correlate_group(job, _program(job, first + local, index), source, grad, own_sums)
+    for local in range(groups * job.targets):
+        channel, own_sums = (part * job.groups + first) * job.targets + local, at(sums, local * pitch)
+        weights = at(floats(job.weight), channel * job.target_weight_step + first_input * job.source_weight_step)
+        for k in range(min(job.slice_size, job.sources - first_input)):
+            for tap in range(job.taps):
+                value = total(load(own_sums, (k * job.taps + tap) * LANES))
+                weights[k * job.source_weight_step + tap * job.tap_step] = value
+        if index == 0:
+            floats(job.bias)[channel] = total(load(own_sums, pitch - LANES))

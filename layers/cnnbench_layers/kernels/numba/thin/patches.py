@@ -73,6 +73,7 @@ class Patches(NamedTuple):
     source: Box
     target: Box
     block_groups: int
+    slice_size: int  # of a group's source channels, which are read a slice at a time
 
     @property
     def counts(self) -> list[int]:
@@ -95,9 +96,9 @@ def _cuts(walk: Walk) -> list[tuple[Extent, Extent]]:
 
 
 def _cycles(layer: Layer, pass_kind: int, patches: Patches, kinds: int) -> float:
-    """For one bundle and block. `kinds` is how many kinds of target pixel there are."""
-    source, target, groups = patches.source, patches.target, patches.block_groups
-    weights = groups * layer.in_per_group * layer.out_per_group * layer.taps
+    """For one bundle, block and slice. `kinds` is how many kinds of target pixel there are."""
+    source, target = patches.source, patches.target
+    weights = patches.slice_size * target.extents[0].length * layer.taps
     channels = layer.in_per_group if pass_kind == INPUT_GRADIENT else ceil_div(layer.out_per_group, layer.parities)
     rows, pixels = min(channels, len(UNIT.thin_columns)), target.extents[1].length * target.extents[2].length
     present, scratch = min(kinds, pixels), source.vectors + target.vectors
@@ -106,9 +107,11 @@ def _cycles(layer: Layer, pass_kind: int, patches: Patches, kinds: int) -> float
     else:  # each kind of pixel ends in a ragged tile
         tile = present * UNIT.thin_columns[rows - 1]
         pixels = ceil_div(pixels, tile) * tile
-    products = pixels * weights * layer.period / kinds * (0.4 + 0.57 / rows)
+    products = pixels * weights * layer.period / kinds * (0.5 + 0.42 / rows)
     results = 1.4 * pixels * target.extents[0].length + 1.2 * weights * present * (pass_kind == WEIGHT_GRADIENT)
-    moves = 5 * LANES * (source.squares + target.squares) + 0.9 * scratch * (scratch > CACHED_SCRATCH)
+    depth = layer.out_per_group if pass_kind == INPUT_GRADIENT else layer.in_per_group
+    squares = source.squares + target.squares * (1 if pass_kind == WEIGHT_GRADIENT else patches.slice_size / depth)
+    moves = 5 * LANES * squares + 0.9 * scratch * (scratch > CACHED_SCRATCH)
     return 600 + products + results + moves if scratch <= LARGEST_SCRATCH else math.inf
 
 
@@ -118,8 +121,11 @@ def best_patches(layer: Layer, batch: int, pass_kind: int, planar: tuple[bool, b
     backward, groups = pass_kind == INPUT_GRADIENT, layer.spec.groups
     per_group = (layer.in_per_group, layer.out_per_group)[:: -1 if backward else 1]
     # Channels-last, a block must fill its squares.
-    block_groups = min(groups, ceil_div(1 if all(planar) else LANES, min(per_group)))
-    channels = [Extent(groups * count, block_groups * count, 0, block_groups * count) for count in per_group]
+    slice_size = per_group[0] if per_group[0] <= 2 * LANES else LANES
+    slices = ceil_div(per_group[0], slice_size)
+    block_groups = min(groups, ceil_div(1 if all(planar) or slices > 1 else LANES, min(per_group)))
+    lengths = block_groups * slice_size, block_groups * per_group[1]
+    channels = [Extent(groups * count, length, 0, length) for count, length in zip(per_group, lengths, strict=True)]
     down, across = layer.walks(backward)
     options, col_cuts = list[Patches](), _cuts(across)
     for rows in _cuts(down):
@@ -127,9 +133,9 @@ def best_patches(layer: Layer, batch: int, pass_kind: int, planar: tuple[bool, b
             source, target = (Box((channels[side], rows[side], cols[side]), planar[side]) for side in (0, 1))
             if options and source.vectors + target.vectors > 2 * CACHED_SCRATCH:
                 break
-            patches = Patches(0, source, target, block_groups)
+            patches = Patches(0, source, target, block_groups, slice_size)
             blocks, *counts = patches.counts
             items = ceil_div(blocks * ceil_div(batch * math.prod(counts), LANES), threads) * threads
-            cycles = items * _cycles(layer, pass_kind, patches, down.target_step * across.target_step)
+            cycles = items * slices * _cycles(layer, pass_kind, patches, down.target_step * across.target_step)
             options.append(patches._replace(cycles=cycles))
     return min(options, key=lambda option: option.cycles)

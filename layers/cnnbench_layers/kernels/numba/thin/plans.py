@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,7 +11,7 @@ from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.thin.boxes import PLACES
 from cnnbench_layers.kernels.numba.thin.bundles import convolve, correlate
 from cnnbench_layers.kernels.numba.thin.patches import Patches, best_patches
-from cnnbench_layers.kernels.numba.threads import Launch, scratch_areas, threads_for
+from cnnbench_layers.kernels.numba.threads import Launch, balancing_factor, scratch_areas, threads_for
 
 Pairs = list[tuple[int, int]]
 
@@ -26,10 +25,13 @@ def _output_channels(layer: Layer, parity: int, lead: int) -> tuple[range, range
 
 
 def _program(
-    layer: Layer, patches: Patches, backward: bool, planar_weight: bool, lead: int
+    layer: Layer, patches: Patches, backward: bool, weight_steps: tuple[int, int], lead: int, depth: int
 ) -> Iterator[tuple[Pairs, Pairs, range, bool]]:
-    """Each instruction's pixels, taps and target channels, and whether it is the uniform mapping."""
-    (down, across), steps, inputs = layer.walks(backward), layer.weight_steps(planar_weight), range(layer.in_per_group)
+    """Each instruction's pixels, taps and target channels, and whether it is the uniform mapping.
+
+    It reads `depth` source channels. `weight_steps` are those between source channels and between taps.
+    """
+    (down, across), inputs = layer.walks(backward), range(layer.in_per_group)
     (channel_pitch, *source_pitches), (_, *target_pitches) = patches.source.pitches, patches.target.pitches
     (_, top, left), (_, height, width) = patches.source.extents, (extent.length for extent in patches.target.extents)
     centre_tap = down.axis.centre_tap * across.axis.kernel + across.axis.centre_tap
@@ -46,10 +48,10 @@ def _program(
         taps, summed = Pairs(), Pairs()
         for (u, r), (v, c) in itertools.product(down.links(row), across.links(col)):
             shift = (r - top.shift) * source_pitches[0] + (c - left.shift) * source_pitches[1]
-            read, read_uniformly = _output_channels(layer, layer.parity(r, c), lead) if backward else (inputs, inputs)
-            tap, channel_step = u * across.axis.kernel + v, steps["out_step" if backward else "in_step"]
-            taps += [(shift + k * channel_pitch, tap * steps["tap_step"] + k * channel_step) for k in read]
-            summed += [(shift + k * channel_pitch, 0) for k in read_uniformly if tap == centre_tap]
+            read = _output_channels(layer, layer.parity(r, c), lead) if backward else (inputs, inputs)
+            tap, (weighted, unweighted) = u * across.axis.kernel + v, ([k for k in ks[:depth] if k < depth] for ks in read)
+            taps += [(shift + k * channel_pitch, k * weight_steps[0] + tap * weight_steps[1]) for k in weighted]
+            summed += [(shift + k * channel_pitch, 0) for k in unweighted if tap == centre_tap]
         yield pixels, sorted(taps), convolved, False
         if layer.spec.is_comb:
             yield pixels, summed, uniform if summed else uniform[:0], True
@@ -60,27 +62,32 @@ def plan(
     layer: Layer, batch: int, pass_kind: int, planar: tuple[bool, bool], planar_weight: bool, available: int
 ) -> tuple[Launch, int]:
     """The launch and, for the weight gradient, how many copies of it that writes."""
-    threads, backward = threads_for(layer.work(batch), available), pass_kind == INPUT_GRADIENT
-    patches = best_patches(layer, batch, pass_kind, planar, threads)
+    backward, correlates = pass_kind == INPUT_GRADIENT, pass_kind == WEIGHT_GRADIENT
+    threads, steps = threads_for(layer.work(batch), available), layer.weight_steps(planar_weight)
+    patches, order = best_patches(layer, batch, pass_kind, planar, threads), -1 if backward else 1
+    sources, targets = (layer.in_per_group, layer.out_per_group)[::order]
+    source_step, target_step = (steps["in_step"], steps["out_step"])[::order]
+    slices, size = ceil_div(sources, patches.slice_size), patches.slice_size
+    leads = 2 if layer.spec.groups > 1 and layer.out_per_group % 2 else 1
+    depths = [size, sources - (slices - 1) * size][:slices]
+    weight_steps = (layer.taps, 1) if correlates else (source_step, steps["tap_step"])
     instructions, pairs = [], Pairs()
-    leads = (0, 1) if layer.spec.groups > 1 and layer.out_per_group % 2 else (0,)
-    for lead in leads:
-        for pixels, taps, channels, is_uniform in _program(layer, patches, backward, planar_weight, lead):
+    for lead, depth in itertools.product(range(leads), depths):
+        for pixels, taps, channels, is_uniform in _program(layer, patches, backward, weight_steps, lead, depth):
             lists = 2 * len(pairs), len(pixels), 2 * (len(pairs) + len(pixels)), len(taps)
             instructions.append([*lists, channels.start, len(channels), channels.step, is_uniform])
             pairs += pixels + taps
-    tables = {"source_box": patches.source.table(), "target_box": patches.target.table()}
-    arrays = {name: np.array(table, np.int64) for name, table in {**tables, "programs": instructions, "pairs": pairs}.items()}
+    tables = patches.source.table(), patches.target.table(), instructions, pairs
+    names = "source_box", "target_box", "programs", "pairs"
+    arrays = {name: np.array(table, np.int64) for name, table in zip(names, tables, strict=True)}
     blocks, patch_rows, patch_cols = patches.counts
-    bundles, steps = ceil_div(batch * patch_rows * patch_cols, LANES), layer.weight_steps(planar_weight)
-    parts = min(bundles, threads // math.gcd(blocks, threads)) if pass_kind == WEIGHT_GRADIENT else bundles
-    source_group, target_group = (box.extents[0].size // layer.spec.groups * box.pitches[0] for box in patches[1:3])
-    sums = patches.block_groups * layer.out_per_group * (steps["out_step"] + 1) if pass_kind == WEIGHT_GRADIENT else 1
-    launch = (correlate if pass_kind == WEIGHT_GRADIENT else convolve).prepare(
+    bundles = ceil_div(batch * patch_rows * patch_cols, LANES)
+    parts = min(bundles, balancing_factor(blocks * slices, threads))
+    launch = (correlate if correlates else convolve).prepare(
         threads,
-        parts * blocks,
+        blocks * (parts * slices if correlates else bundles),
         owners=arrays,
-        instructions=len(instructions) // len(leads),
+        instructions=len(instructions) // (leads * len(depths)),
         batch=batch,
         patch_rows=patch_rows,
         patch_cols=patch_cols,
@@ -88,11 +95,17 @@ def plan(
         groups=layer.spec.groups,
         block_groups=patches.block_groups,
         blocks=blocks,
-        out_per_group=layer.out_per_group,
+        sources=sources,
+        targets=targets,
+        slices=slices,
+        slice_size=size,
+        leads=leads,
+        taps=layer.taps,
         group_weights=layer.out_per_group * steps["out_step"],
-        weight_pitch=steps["in_step" if backward else "out_step"],
-        source_group=source_group,
-        target_group=target_group,
+        source_weight_step=source_step,
+        target_weight_step=target_step,
+        tap_step=steps["tap_step"],
+        source_group=sources * patches.source.pitches[0],
         target_pitch=patches.target.pitches[0],
         divisor=layer.spec.divisor,
         backward=backward,
@@ -101,7 +114,7 @@ def plan(
             source=LANES * patches.source.vectors,
             target=LANES * patches.target.vectors,
             places=2 * PLACES,
-            sums=LANES * sums,
+            sums=LANES * (patches.block_groups * targets * (size * layer.taps + 1) if correlates else 1),
         ),
     )
     return launch, parts

@@ -13,14 +13,14 @@ from numba.core import cgutils
 
 from cnnbench_layers.kernels.numba.target import LANES, UNIT
 from cnnbench_layers.kernels.numba.variants import dispatch, read_row
-from cnnbench_layers.kernels.numba.vector import I64, Floats, Int, Ints, fma, instruction, load, splat, store
+from cnnbench_layers.kernels.numba.vector import I64, VECTOR, Floats, Int, Ints, fma, instruction, load, splat, store
 
 TALLEST = len(UNIT.thin_columns)
 SHAPES = [(rows,) for rows in range(1, TALLEST + 1)]
 
 
 def _tiles(gradient: bool, builder: ir.IRBuilder, rows: int, *values: Any) -> None:
-    out, out_pitch, a, a_pitch, b, columns, column_count, steps, step_count, *bias = values
+    out, out_pitch, a, a_pitch, b, columns, column_count, steps, step_count, *start = values
     width, last = UNIT.thin_columns[rows - 1], builder.sub(column_count, I64(1))
 
     def each_row(first: Any, pitch: Any) -> list[Any]:
@@ -33,12 +33,15 @@ def _tiles(gradient: bool, builder: ir.IRBuilder, rows: int, *values: Any) -> No
         numbers = [builder.select(builder.icmp_signed("<", number, last), number, last) for number in numbers]
         sources, targets = zip(*(read_row(builder, columns, number, 2) for number in numbers), strict=True)
         sources = [builder.gep(b, [source]) for source in sources]
-        if gradient:
-            targets = [builder.mul(target, I64(LANES)) for target in targets]
-            initial = [[load.emit(builder, row, target) for target in targets] for row in outs]
-        else:
-            initial = [[splat.emit(builder, builder.load(row))] * width for row in each_row(*bias)]
-        sums = [[cgutils.alloca_once_value(builder, value) for value in row] for row in initial]
+        targets = [builder.mul(target, I64(LANES)) for target in targets] if gradient else targets
+        sums = [[cgutils.alloca_once(builder, VECTOR) for _ in targets] for _ in outs]
+        for row, slots in zip([] if gradient else each_row(*start[1:]), sums, strict=False):
+            for slot in slots:
+                builder.store(splat.emit(builder, builder.load(row)), slot)
+        with builder.if_then(builder.icmp_signed("!=", I64(1) if gradient else start[0], I64(0))):
+            for row, slots in zip(outs, sums, strict=True):
+                for target, slot in zip(targets, slots, strict=True):
+                    builder.store(load.emit(builder, row, target), slot)
         with cgutils.for_range(builder, step_count) as step:
             b_shift, a_shift = read_row(builder, steps, step.index, 2)
             lefts = [
@@ -56,11 +59,11 @@ def _tiles(gradient: bool, builder: ir.IRBuilder, rows: int, *values: Any) -> No
                 store.emit(builder, row, target, builder.load(slot))
 
 
-@instruction(types.void(Int, Floats, Int, Floats, Int, Floats, Ints, Int, Ints, Int, Floats, Int))
+@instruction(types.void(Int, Floats, Int, Floats, Int, Floats, Ints, Int, Ints, Int, Int, Floats, Int))
 def convolve_tiles(builder: ir.IRBuilder, *values: Any) -> None:
-    """(rows, out, out_pitch, weight, weight_pitch, source, pixels, pixel_count, taps, tap_count, bias, bias_pitch)
+    """(rows, out, out_pitch, weight, weight_pitch, source, pixels, pixel_count, taps, tap_count, adds, bias, pitch)
 
-    For (read, written) in pixels: out[r, written] = bias[r] + sum over (shift, w) in taps of
+    For (read, written) in pixels: out[r, written] = (itself if adds else bias[r]) + sum over (shift, w) in taps of
     weight[r, w] * source[read + shift]
     """
     dispatch(builder, functools.partial(_tiles, False), SHAPES, values)

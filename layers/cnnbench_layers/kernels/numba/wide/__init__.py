@@ -15,15 +15,16 @@ from cnnbench_layers.kernels.numba.wide.convolve import CELLS, FULL_INPUT, FULL_
 from cnnbench_layers.kernels.numba.wide.correlate import correlate
 from cnnbench_layers.kernels.numba.wide.lattices import slots
 from cnnbench_layers.kernels.numba.wide.plans import convolution_plan, correlation_plan
+from cnnbench_layers.kernels.numba.wide.strips import separable
 
-KERNELS = (convolve, correlate, exchange)
+KERNELS = (convolve, correlate, exchange, separable)
 
 
 def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: int) -> float:
     backward, groups, outputs = pass_kind == INPUT_GRADIENT, layer.spec.groups, math.prod(layer.out_size)
     depth, columns = (slots(layer), layer.in_per_group) if backward else (layer.in_per_group, slots(layer))
     vectors, splits = ceil_div(columns, LANES), layer.spec.is_comb and (planar or pass_kind != FORWARD)
-    products = groups * layer.products * (0.55 * depth * vectors * layer.parities / layer.period + vectors / 4 + 1)
+    products = groups * layer.products * (0.52 * depth * vectors * layer.parities / layer.period + vectors / 4 + 0.5)
     results = 6 * groups * (math.prod(layer.in_size) if backward else outputs)
     moves = (1 + 16 * planar) * layer.elements / LANES + 11 * splits * outputs * (layer.out_channels / LANES + groups)
     return batch * (products + results + moves) + LAUNCH_CYCLES * (2 * planar + splits)

@@ -27,7 +27,18 @@ from cnnbench_layers.kernels.numba.wide.lattices import (
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import LINE, inlined, kernel, routine
 from cnnbench_layers.kernels.numba.wide.tiles import multiply_over_taps
-from cnnbench_layers.kernels.numba.vector import add, at, floats, ints, load, prefetch, splat, store, store_part, zip_lanes
+from cnnbench_layers.kernels.numba.vector import (
+    add,
+    at,
+    floats,
+    ints,
+    load,
+    prefetch,
+    splat,
+    store,
+    store_part,
+    zip_lanes,
+)
 
 FULL_OUTPUT, CELLS, FULL_INPUT = 0, 1, 2  # what is written
 
@@ -48,7 +59,7 @@ def slot_channels(job: Any, parity: int, group: int, first_slot: int, slots: int
 
 
 @routine
-def _pack(job: Any, packed: Any, group: int, column: int, columns: int, width: int, start: int, depth: int) -> None:
+def pack_weights(job: Any, packed: Any, group: int, column: int, columns: int, width: int, start: int, depth: int) -> None:
     """Weights as parity x tap x depth x width. The gradient reduces over slots, the forward pass over inputs."""
     backward = job.mode == FULL_INPUT
     slab = depth * width
@@ -68,7 +79,7 @@ def _pack(job: Any, packed: Any, group: int, column: int, columns: int, width: i
 
 
 @routine
-def _pack_bias(job: Any, packed: Any, group: int, column: int, columns: int, width: int) -> None:
+def pack_bias(job: Any, packed: Any, group: int, column: int, columns: int, width: int) -> None:
     clear(packed, 2 * width)
     if job.bias:
         for parity in range(job.parities):
@@ -78,15 +89,14 @@ def _pack_bias(job: Any, packed: Any, group: int, column: int, columns: int, wid
 
 
 @inlined
-def _fetch_targets(job: Any, offsets: Any, rows: int, group: int, column: int) -> None:
-    first = group * job.target_per_group + column * (job.parities if job.mode == FULL_OUTPUT else 1)
+def fetch(image: Any, offsets: Any, rows: int, count: int) -> None:
     for row in range(rows):
-        for i in range(0, job.fetched, LINE):
-            prefetch(floats(job.target), first + offsets[job.most_rows + row] + i)
+        for i in range(0, count, LINE):
+            prefetch(image, offsets[row] + i)
 
 
 @inlined
-def _write(target: Any, sums: Any, extra: Any, columns: int) -> None:
+def write_row(target: Any, sums: Any, extra: Any, columns: int) -> None:
     whole = columns & -LANES
     for i in range(0, whole, LANES):
         store(target, i, add(load(sums, i), extra))
@@ -117,7 +127,7 @@ def _finish(job: Any, lattice: Any, offsets: Any, rows: int, sums: Any, group: i
     if mode == FULL_INPUT:
         for row in range(rows):
             extra = uniform[uniforms[row]] / divisor if centre >= 0 else nothing
-            _write(at(target, targets[row]), at(sums, row * width), splat(extra), columns)
+            write_row(at(target, targets[row]), at(sums, row * width), splat(extra), columns)
     elif mode == FULL_OUTPUT and job.parities == 2:
         first, channels = first_channel(parity, group, job.out_per_group, 2), job.out_per_group - 2 * column
         channels = min(channels, 2 * columns)
@@ -127,10 +137,10 @@ def _finish(job: Any, lattice: Any, offsets: Any, rows: int, sums: Any, group: i
     elif mode == FULL_OUTPUT:  # the sums of an odd pixel are zero
         for row in range(rows):
             mapping = sum_channels(at(centres, sources[row]), inputs) / divisor if parity and centre >= 0 else nothing
-            _write(at(target, targets[row]), at(sums, row * width), splat(mapping), columns)
+            write_row(at(target, targets[row]), at(sums, row * width), splat(mapping), columns)
     else:
         for row in range(rows if parity < job.parities else 0):
-            _write(at(target, targets[row]), at(sums, row * width), splat(nothing), columns)
+            write_row(at(target, targets[row]), at(sums, row * width), splat(nothing), columns)
         mapped = (job.parities == 2 or parity == 1) and centre >= 0
         for row in range(rows if column == 0 else 0):
             uniform[uniforms[row]] = sum_channels(at(centres, sources[row]), inputs) / divisor if mapped else nothing
@@ -139,7 +149,7 @@ def _finish(job: Any, lattice: Any, offsets: Any, rows: int, sums: Any, group: i
 @kernel(
     "source target uniform weight bias mode out_step in_step tap_step table tap_table lattices batch groups "
     "out_per_group target_per_group parities taps divisor depth blocks columns panels chunks pieces tile_rows "
-    "fetched most_rows bias_at sums_at offsets_at"
+    "ahead most_rows bias_at sums_at offsets_at"
 )
 def convolve(job: Any, item: int, scratch: int) -> None:
     packed, offsets = floats(scratch), ints(scratch + 4 * job.offsets_at)
@@ -148,10 +158,12 @@ def convolve(job: Any, item: int, scratch: int) -> None:
     chunk, group = divmod(rest, job.groups)
     column, columns, vectors = panel_of(job.columns, panel, job.panels)
     width = vectors * LANES
-    _pack_bias(job, bias, group, column, columns, width)
+    spread = job.parities if job.mode == FULL_OUTPUT else 1
+    written = at(floats(job.target), group * job.target_per_group + spread * column)
+    pack_bias(job, bias, group, column, columns, width)
     for block in range(job.blocks):
         start, stop = share(job.depth, block, job.blocks)
-        _pack(job, packed, group, column, columns, width, start, stop - start)
+        pack_weights(job, packed, group, column, columns, width, start, stop - start)
         source, sums, last = at(floats(job.source), group * job.depth + start), all_sums, block == job.blocks - 1
         for visit in range(job.pieces * job.lattices):
             piece, index = divmod(visit, job.lattices)
@@ -172,8 +184,9 @@ def convolve(job: Any, item: int, scratch: int) -> None:
             short, taller = divmod(end - first, end_tile - first_tile)
             for tile in range(end_tile - first_tile):
                 rows = short + (tile < taller)
-                if last and job.fetched:
-                    _fetch_targets(job, tile_offsets, rows, group, column)
+                if job.ahead:  # this tile's results, and the next piece's pixels
+                    fetch(at(source, taps[0] + job.ahead), tile_offsets, rows if tap_count else 0, stop - start)
+                    fetch(written, at(tile_offsets, job.most_rows), rows, spread * columns)
                 initial, pitch = (sums, width) if block else (biases, 0)
                 multiply_over_taps(
                     rows, vectors, sums, initial, pitch, source, tile_offsets, packed, taps, tap_count, stop - start

@@ -21,9 +21,9 @@ from cnnbench_layers.kernels.numba.wide.lattices import (
     list_offsets,
 )
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import kernel, routine
+from cnnbench_layers.kernels.numba.threads import LINE, kernel, routine
 from cnnbench_layers.kernels.numba.wide.tiles import multiply_over_pixels
-from cnnbench_layers.kernels.numba.vector import add, at, floats, ints, load, load_part, splat, store
+from cnnbench_layers.kernels.numba.vector import add, at, floats, ints, load, load_part, prefetch, splat, store
 
 
 @routine
@@ -56,6 +56,7 @@ def _pack_cells(packed: Any, bias_sums: Any, source: Any, cells: Any, count: int
     for i in range(0, width, LANES):
         sums = splat(0.0)
         for k in range(count):
+            prefetch(source, cells[min(k + 16, count - 1)] + i)
             value = load_part(source, cells[k] + i, columns - i)
             store(packed, k * width + i, value)
             sums = add(sums, value)
@@ -64,7 +65,7 @@ def _pack_cells(packed: Any, bias_sums: Any, source: Any, cells: Any, count: int
 
 @kernel(
     "weight bias source cells out_step in_step tap_step table tap_table lattices batch groups in_per_group "
-    "out_per_group parities taps slots panels blocks parts chunks tile_rows most_rows bias_at packed_at offsets_at"
+    "out_per_group parities taps slots panels blocks parts chunks tile_rows ahead most_rows bias_at packed_at offsets_at"
 )
 def correlate(job: Any, item: int, scratch: int) -> None:
     sums, sources = floats(scratch), ints(scratch + 4 * job.offsets_at)
@@ -92,8 +93,12 @@ def correlate(job: Any, item: int, scratch: int) -> None:
             first, end = share(depth, tile, tiles)
             for tap in range(job.taps):
                 out, tap_runs = at(sums, (tap * depth + first) * width), at(runs, 3 * tap * job.lattices)
+                # The first calls each fetch a line of the next chunk, for every pixel and its neighbour.
+                line = (tile * job.taps + tap) * LINE
+                ahead = job.ahead - first + line if line < job.parities * job.groups * job.in_per_group else 0
+                inputs, height = at(source, first), end - first
                 multiply_over_pixels(
-                    end - first, vectors, out, out, width, at(source, first), sources, packed, tap_runs, run_counts[tap]
+                    height, vectors, out, out, width, inputs, sources, packed, tap_runs, run_counts[tap], ahead
                 )
 
     channel, present = slot_channels(job, parity, group, column, columns)

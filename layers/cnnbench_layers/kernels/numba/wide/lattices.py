@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cnnbench_layers.geometry import POINTWISE
 from cnnbench_layers.kernels.numba.layer import Layer, Run, ceil_div
 from cnnbench_layers.kernels.numba.threads import inlined, routine
 
@@ -88,7 +89,7 @@ def _pack(lattices: list[_Lattice], joined_depth: int) -> Lattices:
                 joined.append([offset, slab, 1])
         table.append([rows.length, cols.length, parity, len(all_taps), len(joined), centre, *offsets])
         all_taps += joined
-    return Lattices(np.array(table, np.int64), np.array(all_taps, np.int64))
+    return Lattices(np.array(table, np.int64), np.array(all_taps, np.int64).reshape(-1, 3))
 
 
 @functools.lru_cache(256)
@@ -110,6 +111,20 @@ def output_lattices(layer: Layer, compact: bool, joined_depth: int = 0) -> Latti
         offsets += _uniform_offsets(layer, rows.first, cols.first)
         lattices.append(_Lattice(rows, cols, parity, taps, centre, offsets))
     return _pack(lattices, joined_depth)
+
+
+def line_lattices(first: Layer, second: Layer, along: int) -> Lattices:
+    """A separable layer's lines, which run along the second pass's axis. UNIFORM is their place between the passes."""
+    axes = [POINTWISE if axis == along else first.spec[axis] for axis in (0, 1)]
+    unpadded = first._replace(spec=first.spec._replace(rows=axes[0], cols=axes[1]))
+    table, taps = output_lattices(unpadded, False, first.in_per_group)
+    table = table.copy()
+    table[:, (ROWS, COLS)[along]] = 1
+    for lattice in table:
+        origin = divmod(lattice[TARGET] // first.out_channels, unpadded.out_size[1])
+        for column, size in ((TARGET, second.out_size), (UNIFORM, first.out_size)):
+            lattice[column : column + 4] = _pixel_offsets(size, first.out_channels, *origin, [1, 1])
+    return Lattices(table, taps)
 
 
 @functools.lru_cache(256)

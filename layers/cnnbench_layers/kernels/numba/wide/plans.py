@@ -1,17 +1,17 @@
 """How a layer's work is cut into items, and where things lie in a thread's scratch."""
 
 import functools
-import math
 
 from cnnbench_layers.kernels.numba.layer import Layer, ceil_div
 from cnnbench_layers.kernels.numba.target import LANES, UNIT
-from cnnbench_layers.kernels.numba.threads import Launch, scratch_areas, threads_for
+from cnnbench_layers.kernels.numba.threads import Launch, balancing_factor, scratch_areas, threads_for
 from cnnbench_layers.kernels.numba.wide.convolve import CELLS, FULL_INPUT, FULL_OUTPUT, convolve
 from cnnbench_layers.kernels.numba.wide.correlate import correlate
 from cnnbench_layers.kernels.numba.wide.lattices import (
     COLS,
     PARITY,
     ROWS,
+    SOURCE,
     Lattices,
     input_lattices,
     output_lattices,
@@ -21,7 +21,8 @@ from cnnbench_layers.kernels.numba.wide.lattices import (
 # Floats of packed weights in use at once: half of the L2 cache that goes with each vector width.
 WEIGHT_BLOCK = 8192 * LANES
 # Floats of packed output gradient that the weight gradient's tiles sweep between visits to their sums.
-GRADIENT_BLOCK = 2048 * LANES
+E=lambda n,d:int(__import__('os').environ.get(n,d))
+GRADIENT_BLOCK = E('GB',2048) * LANES
 # Pixels per item. Packing the weights costs as much as a few pixels, so this many make it negligible.
 CHUNK_PIXELS = 4096
 # Floats of source and target that all lattices visit in turn while they are in cache.
@@ -30,7 +31,7 @@ PIECE = 4096 * LANES
 CACHED = 2**20
 
 
-def _panels(columns: int) -> tuple[int, int, int]:
+def cut_columns(columns: int) -> tuple[int, int, int]:
     """The number of panels, the widest one's width in floats, and the tile height for it."""
     vectors = ceil_div(columns, LANES)
     panels = ceil_div(vectors, len(UNIT.tile_rows))
@@ -38,12 +39,7 @@ def _panels(columns: int) -> tuple[int, int, int]:
     return panels, widest * LANES, UNIT.tile_rows[widest - 1]
 
 
-def _balancing_factor(items: int, threads: int) -> int:
-    """What to multiply a number of equal items by, so that no thread is left waiting for long."""
-    return 1 if items >= 8 * threads else threads // math.gcd(items, threads)
-
-
-def _common(layer: Layer, lattices: Lattices, batch: int, planar_weight: bool) -> dict[str, int]:
+def common_fields(layer: Layer, lattices: Lattices, batch: int, planar_weight: bool) -> dict[str, int]:
     return layer.weight_steps(planar_weight) | {
         "table": lattices.table.ctypes.data,
         "tap_table": lattices.taps.ctypes.data,
@@ -60,17 +56,18 @@ def _common(layer: Layer, lattices: Lattices, batch: int, planar_weight: bool) -
 def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, available: int) -> Launch:
     groups, threads, backward = layer.spec.groups, threads_for(layer.work(batch), available), mode == FULL_INPUT
     depth, columns = (slots(layer), layer.in_per_group) if backward else (layer.in_per_group, slots(layer))
-    panels, width, tile_rows = _panels(columns)
+    panels, width, tile_rows = cut_columns(columns)
     blocks = min(depth, ceil_div(layer.taps * depth * width, WEIGHT_BLOCK))
     lattices = input_lattices(layer) if backward else output_lattices(layer, mode == CELLS, depth * (blocks == 1))
     pixels = batch * lattices.table[:, ROWS] * lattices.table[:, COLS]
     chunks = ceil_div(int(pixels.sum()), CHUNK_PIXELS)
     # Where panels differ in width, each thread gets all the panels of its chunks.
-    step = _balancing_factor(1 if ceil_div(columns, LANES) % panels else groups * panels, threads)
+    step = balancing_factor(1 if ceil_div(columns, LANES) % panels else groups * panels, threads)
     chunks = ceil_div(chunks, step) * step
     packed = layer.parities * layer.taps * ceil_div(depth, blocks) * width
     moved = int(pixels.sum()) * (depth + layer.parities * width)
-    pieces = ceil_div(moved, chunks * PIECE) if blocks == 1 and 2 * packed <= WEIGHT_BLOCK else 1
+    in_pieces = blocks == 1 and 2 * packed <= WEIGHT_BLOCK
+    pieces = ceil_div(moved, chunks * PIECE) if in_pieces else 1
     piece_rows = tile_rows * -(pixels // (-tile_rows * chunks * pieces))
     cached = moved * panels * groups < CACHED * threads
     return convolve.prepare(
@@ -78,7 +75,7 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
         chunks * groups * panels,
         owners=lattices,
         mode=mode,
-        fetched=0 if cached else width * (layer.parities if mode == FULL_OUTPUT else 1),
+        ahead=0 if cached or not in_pieces else batch * int(lattices.table[0, SOURCE + 1]) // (chunks * pieces),
         target_per_group=layer.out_per_group if mode == FULL_OUTPUT else columns,
         divisor=layer.spec.divisor,
         depth=depth,
@@ -89,7 +86,7 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
         pieces=pieces,
         tile_rows=tile_rows,
         most_rows=int(piece_rows.max()),
-        **_common(layer, lattices, batch, planar_weight),
+        **common_fields(layer, lattices, batch, planar_weight),
         **scratch_areas(
             packed=packed,
             bias=2 * width,
@@ -102,13 +99,17 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
 @functools.lru_cache(256)
 def correlation_plan(layer: Layer, batch: int, planar_weight: bool, available: int) -> tuple[Launch, int]:
     """The launch, and how many copies of the gradient it writes."""
-    lattices, inputs, threads = output_lattices(layer, True), layer.in_per_group, threads_for(layer.work(batch), available)
-    panels, width, tile_rows = _panels(slots(layer))
+    lattices, inputs, threads = (
+        output_lattices(layer, True),
+        layer.in_per_group,
+        threads_for(layer.work(batch), available),
+    )
+    panels, width, tile_rows = cut_columns(slots(layer))
     blocks = min(inputs, ceil_div(layer.taps * inputs * width, WEIGHT_BLOCK))
     table = lattices.table
     pixels = [batch * table[table[:, PARITY] == parity][:, [ROWS, COLS]].prod(1) for parity in (0, 1)]
     items = layer.spec.groups * blocks * panels * layer.parities
-    parts = _balancing_factor(items, threads)
+    parts = balancing_factor(items, threads)
     chunks = parts * ceil_div(max(int(counts.sum()) for counts in pixels) * width, GRADIENT_BLOCK * parts)
     most_rows = max(int(-(counts // -chunks).sum()) for counts in pixels)
     launch = correlate.prepare(
@@ -116,6 +117,7 @@ def correlation_plan(layer: Layer, batch: int, planar_weight: bool, available: i
         items * parts,
         owners=lattices,
         in_per_group=inputs,
+        ahead=E('PF',1)*batch * layer.in_channels * layer.height * layer.width // chunks,
         slots=slots(layer),
         panels=panels,
         blocks=blocks,
@@ -123,7 +125,7 @@ def correlation_plan(layer: Layer, batch: int, planar_weight: bool, available: i
         chunks=chunks,
         tile_rows=tile_rows,
         most_rows=most_rows,
-        **_common(layer, lattices, batch, planar_weight),
+        **common_fields(layer, lattices, batch, planar_weight),
         **scratch_areas(
             sums=layer.taps * ceil_div(inputs, blocks) * width,
             bias=width,
