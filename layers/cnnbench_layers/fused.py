@@ -14,7 +14,6 @@ from cnnbench_layers.geometry import (
     check_input,
     fused_axes,
 )
-from cnnbench_layers.kernels import numba as cpu_kernels
 
 
 class FusedConvPool2d(nn.Module):
@@ -71,12 +70,14 @@ class FusedConvPool2d(nn.Module):
 
     def _choose(self, x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> str:
         if self.impl == "auto":
-            usable = cpu_kernels.pays(x, weight, spec) and not wants_stock_operators(x, weight)
-            return "numba" if usable and not kernel_obstacle("numba", x, weight, bias, spec) else "torch"
+            stock_only = wants_stock_operators(x, weight) or kernel_obstacle("numba", x, weight, bias, spec)
+            return "torch" if stock_only else "numba"
         check_choice("impl", self.impl, IMPLS)
         if self.impl == "triton":
             raise UnsupportedCall(self.impl, "on a GPU the fused filter is one stock convolution and has no kernel")
-        return unless_refused(self.impl, kernel_obstacle("numba", x, weight, bias, spec) if self.impl == "numba" else None)
+        return unless_refused(
+            self.impl, kernel_obstacle("numba", x, weight, bias, spec) if self.impl == "numba" else None
+        )
 
     def extra_repr(self) -> str:
         return (

@@ -96,7 +96,9 @@ def separable_conv2d(operands: tuple[Any, ...], axes: list[int], order: str) -> 
 def _flops(x: Any, first_weight: Any, second_weight: Any, axes: list[int], order: str) -> tuple[int, int]:
     """Of each pass. Like torch's own formulas, they include taps on padding."""
     pixels = _between_size(x, axes, order), [axis.output(size) for axis, size in zip(_axes(axes), x[2:], strict=True)]
-    first, second = (2 * x[0] * math.prod([*size, *w]) for size, w in zip(pixels, (first_weight, second_weight), strict=True))
+    first, second = (
+        2 * x[0] * math.prod([*size, *w]) for size, w in zip(pixels, (first_weight, second_weight), strict=True)
+    )
     return first, second
 
 

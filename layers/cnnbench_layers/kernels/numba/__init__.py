@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from cnnbench_layers.geometry import ConvSpec
-
 
 def obstacle(x: Tensor) -> str | None:
     if not x.is_cpu:
@@ -12,11 +10,3 @@ def obstacle(x: Tensor) -> str | None:
     if x.dtype != torch.float32:
         return f"it computes in float32, and the input is {x.dtype}"
     return None
-
-
-def pays(x: Tensor, weight: Tensor, spec: ConvSpec) -> bool:
-    """Whether the kernels beat the stock operator at an ordinary convolution.
-
-    A rule, not a race: on the CPU a seeded run must give the same weights every time.
-    """
-    return True

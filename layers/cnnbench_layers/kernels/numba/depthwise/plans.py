@@ -53,8 +53,8 @@ def _half(layer: Layer, pass_kind: int, rows: Run, cols: Run, half: int) -> tupl
 
 
 @functools.lru_cache(256)
-def _tables(layer: Layer, pass_kind: int, tallest: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Rows, tiles and taps. A tile takes up to `tallest` pixels of a row."""
+def _tables(layer: Layer, pass_kind: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows, tiles and taps."""
     (down, across), channels = layer.walks(pass_kind == INPUT_GRADIENT), layer.in_channels
     row_table, step = np.empty((down.target_size, 3), np.int64), across.source_step * channels
     next_row = ceil_div(down.source_step, down.target_step) * across.source_size * channels
@@ -64,14 +64,14 @@ def _tables(layer: Layer, pass_kind: int, tallest: int) -> tuple[np.ndarray, np.
         for cols in across.runs():
             halves, lists = [_half(layer, pass_kind, rows, cols, half) for half in (0, 1)], []
             for taps, initial in halves:
-                chains = _chained(taps, step, CHAINS[0] if min(tallest, cols.length) >= SHORTEST_CHAINED else 1)
+                chains = _chained(taps, step, CHAINS[0] if cols.length >= SHORTEST_CHAINED else 1)
                 lists += [initial * LANES, len(all_taps), *(sum(len(c) == 1 + n for c in chains) for n in CHAINS)]
                 all_taps += itertools.chain(*chains)
             ahead = max((shift for taps, _ in halves for shift, _ in taps), default=0) + next_row
-            count = ceil_div(cols.length, tallest)
+            count = ceil_div(cols.length, TALLEST)
             for start, stop in itertools.pairwise(cols.length * tile // count for tile in range(count + 1)):
                 target = (cols.first + start * across.target_step) * channels
-                found.append([(stop - start) * (tallest > 1), start * step, target, ahead, *lists])
+                found.append([stop - start, start * step, target, ahead, *lists])
         members = row_table[rows.first :: down.target_step][: rows.length]
         members[:, 0] = np.arange(rows.length) * down.source_step * across.source_size * channels
         members[:, 1:] = len(tiles), len(tiles) + len(found)
@@ -82,19 +82,15 @@ def _tables(layer: Layer, pass_kind: int, tallest: int) -> tuple[np.ndarray, np.
 @functools.lru_cache(512)
 def plan(layer: Layer, batch: int, pass_kind: int, available: int) -> Launch:
     (down, across), channels = layer.walks(pass_kind == INPUT_GRADIENT), layer.in_channels
-    threads, source_image = threads_for(layer.work(batch), available), down.source_size * across.source_size * channels
-    short_rows = across.target_size < int(__import__("os").environ.get("SR",3)) * len(across.runs())
-    images = ceil_div(batch, ceil_div(batch, TALLEST)) if short_rows and batch >= 4 else 1
-    rows, tiles, taps = tables = _tables(layer, pass_kind, TALLEST if images == 1 else 1)
-    rounds = ceil_div(batch * down.target_size * across.target_size, threads * ITEM_PIXELS)
-    items = min(threads * (1 if pass_kind == WEIGHT_GRADIENT else rounds), ceil_div(batch, images) * down.target_size)
+    threads, lines = threads_for(layer.work(batch), available), batch * down.target_size
+    rows, tiles, taps = tables = _tables(layer, pass_kind)
+    rounds = 1 if pass_kind == WEIGHT_GRADIENT else ceil_div(lines * across.target_size, threads * ITEM_PIXELS)
     # With a stride little is read twice, and whole pixels stream better.
     strided = down.axis.stride > 1 or across.axis.stride > 1
     slices = 1 if strided else max(1, round(channels * layer.taps / SLICE_WEIGHTS))
-    target_row = across.target_size * channels
     return (correlate if pass_kind == WEIGHT_GRADIENT else convolve).prepare(
         threads,
-        items,
+        min(threads * rounds, lines),
         ceil_div(channels, BLOCK) * BLOCK * (layer.taps + EXTRA_SLABS),
         owners=tables,
         rows=rows.ctypes.data,
@@ -105,10 +101,9 @@ def plan(layer: Layer, batch: int, pass_kind: int, available: int) -> Launch:
         channels=channels,
         taps=layer.taps,
         woven=layer.spec.interleave,
-        source_image=source_image,
-        source_step=across.source_step * channels if images == 1 else source_image,
-        target_row=target_row,
-        target_step=across.target_step * channels if images == 1 else down.target_size * target_row,
+        source_image=down.source_size * across.source_size * channels,
+        source_step=across.source_step * channels,
+        target_row=across.target_size * channels,
+        target_step=across.target_step * channels,
         slice=ceil_div(channels, slices * BLOCK) * BLOCK,
-        images=images,
     )

@@ -16,14 +16,13 @@ from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import inlined, kernel
 from cnnbench_layers.kernels.numba.vector import at, floats, ints, splat, store
 
-# A row is (source offset, first tile, end tile). A tile's offsets count from its row's. Small maps have tiles of
-# no PIXELS, which take one pixel from each of several `images` instead.
+# A row is (source offset, first tile, end tile). A tile's offsets count from its row's.
 PIXELS, SOURCE, TARGET, AHEAD, LISTS = range(5)
 TILE_WIDTH = LISTS + 2 * LIST_WIDTH
 BAND = 4  # rows that a slice of the channels covers before the next slice starts
 _FIELDS = (
     "weight bias source target rows tiles tap_table batch height channels taps woven source_image source_step "
-    "target_row target_step slice images"
+    "target_row target_step slice"
 )
 
 
@@ -45,19 +44,19 @@ def _clear_packed(job: Any, packed: Any) -> None:
 def _walker(multiply: Any) -> Any:
     @inlined
     def walk(job: Any, item: int, packed: Any) -> None:
-        start, stop = share((job.batch + job.images - 1) // job.images * job.height, item, job.items)
+        start, stop = share(job.batch * job.height, item, job.items)
         slabs = job.taps + EXTRA_SLABS
         for band in range(start, stop, BAND):
             for channel in range(0, job.channels, job.slice):
                 for line in range(band, min(stop, band + BAND)):
-                    image, index = line // job.height * job.images, line % job.height
+                    image, index = divmod(line, job.height)
                     row = at(ints(job.rows), 3 * index)
                     source = at(floats(job.source), image * job.source_image + row[0] + channel)
-                    target = at(floats(job.target), (image * job.height + index) * job.target_row + channel)
+                    target = at(floats(job.target), line * job.target_row + channel)
                     for number in range(row[1], row[2]):
                         tile = at(ints(job.tiles), number * TILE_WIDTH)
                         multiply(
-                            tile[PIXELS] or min(job.images, job.batch - image),
+                            tile[PIXELS],
                             job.woven,
                             at(source, tile[SOURCE]),
                             job.source_step,

@@ -146,9 +146,13 @@ def _tile(each: Callable[..., None], builder: ir.IRBuilder, rows: int, woven: in
             yield halves, initial, _chains(builder, rows, taps, *chains)
 
     # A short tile takes several blocks at once, so that it does not wait for each of its few sums.
-    start, together = I64(0), 4 // rows if rows < SHORTEST_CHAINED else 1
-    for count, ragged in dict.fromkeys([(together, False), (1, False), (1, True)]):
-        stop = channels if ragged else builder.and_(channels, I64(-count * BLOCK))
+    start, counts = I64(0), [count for count in (4, 3, 2) if rows < SHORTEST_CHAINED and count * rows <= TALLEST]
+    for count, ragged in [*((count, False) for count in counts), (1, False), (1, True)]:
+        stop = (
+            channels
+            if ragged
+            else builder.sub(channels, builder.urem(builder.sub(channels, start), I64(count * BLOCK)))
+        )
         with cgutils.for_range_slice(builder, start, stop, I64(count * BLOCK)) as (channel, _):
             each(builder, [block_at(builder.add(channel, I64(n * BLOCK)), ragged) for n in range(count)], phases())
         start = stop

@@ -49,7 +49,10 @@ def _program(
         for (u, r), (v, c) in itertools.product(down.links(row), across.links(col)):
             shift = (r - top.shift) * source_pitches[0] + (c - left.shift) * source_pitches[1]
             read = _output_channels(layer, layer.parity(r, c), lead) if backward else (inputs, inputs)
-            tap, (weighted, unweighted) = u * across.axis.kernel + v, ([k for k in ks[:depth] if k < depth] for ks in read)
+            tap, (weighted, unweighted) = (
+                u * across.axis.kernel + v,
+                ([k for k in ks[:depth] if k < depth] for ks in read),
+            )
             taps += [(shift + k * channel_pitch, k * weight_steps[0] + tap * weight_steps[1]) for k in weighted]
             summed += [(shift + k * channel_pitch, 0) for k in unweighted if tap == centre_tap]
         yield pixels, sorted(taps), convolved, False

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from cnnbench_layers.kernels.numba.copying import PIXEL_BLOCK, copy_box, count_blocks, pixel_block, share
 from cnnbench_layers.kernels.numba.layer import Layer
-from cnnbench_layers.kernels.numba.wide.lattices import pair_size, pairs, slots
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import Launch, inlined, kernel, threads_for
 from cnnbench_layers.kernels.numba.vector import (
@@ -23,6 +22,7 @@ from cnnbench_layers.kernels.numba.vector import (
     unzip_lanes,
     zip_lanes,
 )
+from cnnbench_layers.kernels.numba.wide.lattices import pair_size, pairs, slots
 
 
 @inlined

@@ -8,8 +8,22 @@ from typing import Any
 
 from numpy import float32
 
-from cnnbench_layers.kernels.numba.wide.cells import first_channel, sum_channels, weave
 from cnnbench_layers.kernels.numba.copying import clear, copy_box, share
+from cnnbench_layers.kernels.numba.target import LANES
+from cnnbench_layers.kernels.numba.threads import LINE, inlined, kernel, routine
+from cnnbench_layers.kernels.numba.vector import (
+    add,
+    at,
+    floats,
+    ints,
+    load,
+    prefetch,
+    splat,
+    store,
+    store_part,
+    zip_lanes,
+)
+from cnnbench_layers.kernels.numba.wide.cells import first_channel, sum_channels, weave
 from cnnbench_layers.kernels.numba.wide.lattices import (
     CENTRE,
     COLS,
@@ -24,21 +38,7 @@ from cnnbench_layers.kernels.numba.wide.lattices import (
     chunk_of,
     list_offsets,
 )
-from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import LINE, inlined, kernel, routine
 from cnnbench_layers.kernels.numba.wide.tiles import multiply_over_taps
-from cnnbench_layers.kernels.numba.vector import (
-    add,
-    at,
-    floats,
-    ints,
-    load,
-    prefetch,
-    splat,
-    store,
-    store_part,
-    zip_lanes,
-)
 
 FULL_OUTPUT, CELLS, FULL_INPUT = 0, 1, 2  # what is written
 
@@ -59,7 +59,9 @@ def slot_channels(job: Any, parity: int, group: int, first_slot: int, slots: int
 
 
 @routine
-def pack_weights(job: Any, packed: Any, group: int, column: int, columns: int, width: int, start: int, depth: int) -> None:
+def pack_weights(
+    job: Any, packed: Any, group: int, column: int, columns: int, width: int, start: int, depth: int
+) -> None:
     """Weights as parity x tap x depth x width. The gradient reduces over slots, the forward pass over inputs."""
     backward = job.mode == FULL_INPUT
     slab = depth * width

@@ -21,8 +21,7 @@ from cnnbench_layers.kernels.numba.wide.lattices import (
 # Floats of packed weights in use at once: half of the L2 cache that goes with each vector width.
 WEIGHT_BLOCK = 8192 * LANES
 # Floats of packed output gradient that the weight gradient's tiles sweep between visits to their sums.
-E=lambda n,d:int(__import__('os').environ.get(n,d))
-GRADIENT_BLOCK = E('GB',2048) * LANES
+GRADIENT_BLOCK = 1024 * LANES
 # Pixels per item. Packing the weights costs as much as a few pixels, so this many make it negligible.
 CHUNK_PIXELS = 4096
 # Floats of source and target that all lattices visit in turn while they are in cache.
@@ -117,7 +116,7 @@ def correlation_plan(layer: Layer, batch: int, planar_weight: bool, available: i
         items * parts,
         owners=lattices,
         in_per_group=inputs,
-        ahead=E('PF',1)*batch * layer.in_channels * layer.height * layer.width // chunks,
+        ahead=batch * layer.in_channels * layer.height * layer.width // chunks,
         slots=slots(layer),
         panels=panels,
         blocks=blocks,

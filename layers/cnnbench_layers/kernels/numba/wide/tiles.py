@@ -14,7 +14,19 @@ from numba.core import cgutils
 
 from cnnbench_layers.kernels.numba.target import LANES, UNIT
 from cnnbench_layers.kernels.numba.variants import dispatch, read_row
-from cnnbench_layers.kernels.numba.vector import I64, Floats, Int, Ints, fma, instruction, load, prefetch, splat, store, store_part
+from cnnbench_layers.kernels.numba.vector import (
+    I64,
+    Floats,
+    Int,
+    Ints,
+    fma,
+    instruction,
+    load,
+    prefetch,
+    splat,
+    store,
+    store_part,
+)
 
 SHAPES = [(rows, vectors) for vectors, tallest in enumerate(UNIT.tile_rows, 1) for rows in range(1, tallest + 1)]
 # step(addresses of one element of A per row, address of the row of B)
