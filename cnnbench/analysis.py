@@ -1,13 +1,14 @@
 """Ratios, intervals and verdicts, derived from records."""
 
 import functools
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cnnbench.records import LayerResult, Measurement, Peaks, Race, Side
+from cnnbench.records import LayerResult, Measurement, Peaks, Race, Round, Side
 
 TRIM = 0.2
 # Separate runs differ by about this much, so a smaller difference is never called one.
@@ -21,34 +22,59 @@ class Interval(NamedTuple):
     high: float
 
 
-@functools.cache
-def student_t95(degrees: float) -> float:
-    """The factor on a standard error that gives a two-sided 95% interval."""
+Blocks = Sequence[Sequence[float]]
+
+
+@functools.lru_cache
+def student_t(degrees: float, tail: float) -> float:
+    """The factor on a standard error that leaves the chance `tail` beyond each end of an interval."""
     from scipy.special import stdtrit  # slow to import, and only intervals need it
 
-    return float(stdtrit(degrees, 0.975))
+    return float(stdtrit(degrees, 1 - tail))
 
 
-def paired_speedup(baseline: Sequence[Sequence[float]], candidate: Sequence[Sequence[float]]) -> Interval:
-    """Baseline time over candidate time, with a 95% interval.
+def student_t95(degrees: float) -> float:
+    return student_t(degrees, 0.025)
 
-    Neighbouring pairs are correlated, so each block counts once, by its median log ratio. The estimate is
-    the blocks' trimmed mean, and the interval is Tukey and McLaughlin's for it.
-    """
-    blocks = sorted(
+
+def around(log_centre: float, log_reach: float) -> Interval:
+    return Interval(*(math.exp(log_centre + offset) for offset in (0, -log_reach, log_reach)))
+
+
+def log_ratios(baseline: Blocks, candidate: Blocks) -> list[float]:
+    """Neighbouring pairs are correlated, so each block counts once, by its median."""
+    return [
         statistics.median(math.log(a / b) for a, b in zip(*block, strict=True))
         for block in zip(baseline, candidate, strict=True)
-    )
-    count, cut = len(blocks), int(TRIM * len(blocks))
-    kept = blocks[cut : count - cut]
+    ]
+
+
+def by_round(blocks: Sequence[float], rounds: Sequence[Round]) -> list[float]:
+    """One process's blocks are correlated too, so each round counts once, by its median."""
+    rest = iter(blocks)
+    return [statistics.median(itertools.islice(rest, each.blocks)) for each in rounds]
+
+
+def paired_speedup(baseline: Blocks, candidate: Blocks, rounds: Sequence[Round] = ()) -> Interval:
+    """Baseline time over candidate time, with a 95% interval.
+
+    From one process it is the blocks' trimmed mean, with Tukey and McLaughlin's interval. From several it is the
+    rounds' mean. None of those is trimmed: the state that a machine was in for one round can last a whole run.
+    """
+    values = log_ratios(baseline, candidate)
+    values, cut = (by_round(values, rounds), 0) if len(rounds) > 1 else (values, int(TRIM * len(values)))
+    kept = sorted(values)[cut : len(values) - cut]
     winsorised = [kept[0]] * cut + kept + [kept[-1]] * cut
     middle = statistics.fmean(winsorised)
     error = math.sqrt(math.fsum((value - middle) ** 2 for value in winsorised) / (len(kept) * (len(kept) - 1)))
-    centre, reach = statistics.fmean(kept), student_t95(len(kept) - 1) * error
-    return Interval(math.exp(centre), math.exp(centre - reach), math.exp(centre + reach))
+    return around(statistics.fmean(kept), student_t95(len(kept) - 1) * error)
 
 
-def median_time(blocks: Sequence[Sequence[float]]) -> float:
+def is_tight(speedup: Interval, precision: float) -> bool:
+    return speedup.high < (1 + precision) * speedup.value
+
+
+def median_time(blocks: Blocks) -> float:
     return statistics.median(time for block in blocks for time in block)
 
 
@@ -72,7 +98,7 @@ def race_warnings(race: Race) -> list[str]:
         warnings.append("The machine was busy with other work, which can change a ratio. Repeat when it is idle.")
     if not race.settled:
         warnings.append("Times had not settled: they drifted by over 10% while sampling. Measure again.")
-    if is_uncertain(paired_speedup(race.baseline, race.candidate)):
+    if is_uncertain(paired_speedup(race.baseline, race.candidate, race.rounds)):
         warnings.append("A speed-up is uncertain by more than 10%. Measure again before quoting it.")
     if race.throttled_kept:
         warnings.append("The GPU was throttled almost throughout, so the throttled samples were kept.")
@@ -133,7 +159,7 @@ class Comparison:
         race, self.result = measurement.race, result
         self.baseline = Performance(measurement.baseline, median_time(race.baseline), measurement.peaks)
         self.candidate = Performance(measurement.candidate, median_time(race.candidate), measurement.peaks)
-        self.measured = paired_speedup(race.baseline, race.candidate)
+        self.measured = paired_speedup(race.baseline, race.candidate, race.rounds)
         self.verdict = verdict(self.measured)
         self.counted = self.baseline.flops / self.candidate.flops if self.candidate.flops else None
         self.roofline = self.counted and self.baseline.roofline_s / self.candidate.roofline_s

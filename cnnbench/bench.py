@@ -18,7 +18,7 @@ from cnnbench.measure.clocks import Call, clock_for, synchronize
 from cnnbench.measure.environment import card_of, configured
 from cnnbench.measure.peaks import device_peaks
 from cnnbench.operands import LAYOUTS, LayerCall, random_call
-from cnnbench.records import LayerResult, Measurement, Side
+from cnnbench.records import LayerResult, Measurement, Race, Side
 from cnnbench.verify import WrongResult, error_against
 
 PROFILED_S = 0.05  # of calls, for kernel times
@@ -28,12 +28,13 @@ def run_cases(
     cases: Sequence[Case],
     show: Callable[[str], None] = lambda text: None,
     chrome_trace: trace.ChromeTrace | None = None,
+    one_round: bool = False,
 ) -> list[LayerResult]:
     """Every race comes before any profiling, because on CUDA a profiler that has run slows later launches."""
     results = []
     for index, case in enumerate(cases, start=1):
         show(f"Measuring {case.label} on {case.settings.device}, {index} of {len(cases)}")
-        results.append(run_case(case))
+        results.append(run_case(case, one_round))
     show("Profiling")
     return [
         _attempt(case, functools.partial(_with_kernels, case, result.measurement, chrome_trace))
@@ -43,11 +44,23 @@ def run_cases(
     ]
 
 
-def run_case(case: Case) -> LayerResult:
+def run_case(case: Case, one_round: bool = False) -> LayerResult:
     """All but the kernel times."""
     if reason := case.obstacle():
         return case.result("skipped", reason)
-    return _attempt(case, functools.partial(_measure, case))
+    return _attempt(case, functools.partial(_measure, case, one_round))
+
+
+def run_again(case: Case, first: Measurement) -> LayerResult:
+    """One more round of a case that has been verified, in the layouts that were chosen then."""
+
+    def measure(device: torch.device) -> Measurement:
+        candidate, baseline = _candidate(case, [first.candidate.layout]), _baseline(case, [first.baseline.layout])
+        candidate.keep(first.candidate.layout)
+        baseline.keep(first.baseline.layout)
+        return dataclasses.replace(first, race=_race(case, baseline, candidate, device, one_round=True))
+
+    return _attempt(case, measure)
 
 
 def _attempt(case: Case, measure: Callable[[torch.device], Measurement]) -> LayerResult:
@@ -86,11 +99,21 @@ class Entrant:
         self.calls.clear()
 
 
+def _candidate(case: Case, layouts: Iterable[str]) -> Entrant:
+    entry, work = case.filter, case.workload
+    torch.manual_seed(case.settings.seed)
+    return Entrant(case, entry.name, entry.cost(work), entry.build(work.conv, case.impl), layouts)
+
+
+def _baseline(case: Case, layouts: Iterable[str]) -> Entrant:
+    stock, work = case.filter.baseline, case.workload
+    return Entrant(case, stock.name, stock.cost(work), stock.build(work.conv), layouts)
+
+
 def verified_candidate(case: Case) -> tuple[Entrant, float | None]:
     """The filter and its error against the reference. Call it with the settings applied."""
     entry, conv = case.filter, case.workload.conv
-    torch.manual_seed(case.settings.seed)
-    candidate = Entrant(case, entry.name, entry.cost(case.workload), entry.build(conv, case.impl), entry.layouts)
+    candidate = _candidate(case, entry.layouts)
     if not entry.has_reference:
         return candidate, None
     return candidate, error_against(entry.build(conv, "reference"), list(candidate.calls.values()), case.settings)
@@ -101,19 +124,29 @@ def _fresh_pair(baseline: Entrant, candidate: Entrant) -> tuple[Call, Call]:
     return first, candidate.call.copy(candidate.layout, first if candidate.layout == baseline.layout else None)
 
 
-def _measure(case: Case, device: torch.device) -> Measurement:
-    work, settings, stock = case.workload, case.settings, case.filter.baseline
-    peaks, clock, card = device_peaks(settings), clock_for(device, case.mode), card_of(device)
+def _race(case: Case, baseline: Entrant, candidate: Entrant, device: torch.device, one_round: bool) -> Race:
+    settings = case.settings
+    # Three times the work, as many pairs. A round gains more from being repeated than from being longer.
+    seconds = settings.seconds * (3 if case.pass_name == "train" and not one_round else 1)
+    return timing.race(
+        lambda: _fresh_pair(baseline, candidate),
+        clock_for(device, case.mode),
+        seconds,
+        throttled=card_of(device).throttled,
+        precision=settings.precision,
+        one_round=one_round,
+    )
+
+
+def _measure(case: Case, one_round: bool, device: torch.device) -> Measurement:
+    peaks, clock = device_peaks(case.settings), clock_for(device, case.mode)
     candidate, error = verified_candidate(case)
     candidate.keep(timing.fastest(candidate.calls, clock))
-    baseline = Entrant(case, stock.name, stock.cost(work), stock.build(work.conv))
+    baseline = _baseline(case, LAYOUTS)
     # Against itself, a layer must not win or lose by a different layout.
     baseline.keep(candidate.layout if candidate.name == "standard" else timing.fastest(baseline.calls, clock))
-    seconds = settings.seconds * (3 if case.pass_name == "train" else 1)  # three times the work, as many pairs
-    race = timing.race(
-        lambda: _fresh_pair(baseline, candidate), clock, seconds, throttled=card.throttled, precision=settings.precision
-    )
-    telemetry = card.telemetry()
+    race = _race(case, baseline, candidate, device, one_round)
+    telemetry = card_of(device).telemetry()
     sides = [
         _examine(case, entrant, median_time(times), device)
         for entrant, times in ((baseline, race.baseline), (candidate, race.candidate))

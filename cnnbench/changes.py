@@ -1,20 +1,19 @@
 """Matches the cases of two profiles, and decides which of them changed."""
 
-import math
-import statistics
+import functools
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from cnnbench.analysis import Interval, median_time, paired_speedup
+from cnnbench.analysis import Interval, median_time
 from cnnbench.records import LayerResult, Machine, Profile, Race, Settings
 from cnnbench.report.layer import describe_workload
+from cnnbench.slowdown import Slowdown, between
 
-# Two processes running the same code have differed by a fifth, which no interval within one process shows.
-BETWEEN_RUNS = 0.3
 # These say nothing about the conditions of a measurement.
 _IGNORED = ("seconds", "precision", "seed", "energy", "host", "gpu_uuid", "memory_bytes")
 _OURS = ("impl", "cnnbench")  # conditions that cannot change the baseline
+_HARDWARE = ("processor", "gpu", "device", "threads")  # placements mean the same only where these are
 
 
 class Timed(NamedTuple):
@@ -58,43 +57,34 @@ def _cases(profile: Profile) -> Iterator[Timed]:
         yield _timed(subject, training.race, training.settings, training.machine or profile.machine, **more)
 
 
-def _reach(interval: Interval) -> float:
-    return math.log(interval.high / interval.value)
-
-
-def _own_reach(race: Race) -> float:
-    """How uncertain the filter's time alone is."""
-    return _reach(paired_speedup([[1.0] * len(block) for block in race.candidate], race.candidate))
-
-
 @dataclass(frozen=True)
 class Change:
     label: str
     old: Timed
     new: Timed
+    cases: int  # how many are compared in all
 
-    @property
+    @functools.cached_property
     def differing(self) -> dict[str, tuple[Any, Any]]:
         old, new = self.old.conditions, self.new.conditions
         return {name: (old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)}
 
-    @property
-    def slowdown(self) -> Interval | None:
-        """New time over old.
-
-        Under the same conditions the stock baseline cannot have changed, so any change in its time is the
-        machine's.
-        A change then counts only as far as it shows both in the filter's time and relative to the baseline.
-        """
-        old, new = self.old.race, self.new.race
+    @functools.cached_property
+    def found(self) -> Slowdown | None:
+        old, new, differing = self.old.race, self.new.race, set(self.differing)
         if old is None or new is None:
             return None
-        value, reaches = median_time(new.candidate) / median_time(old.candidate), (_own_reach(old), _own_reach(new))
-        if set(self.differing) <= set(_OURS):
-            before, after = (paired_speedup(race.baseline, race.candidate) for race in (old, new))
-            value, reaches = statistics.median((value, before.value / after.value, 1)), (_reach(before), _reach(after))
-        margin = math.exp(math.hypot(*reaches) + math.log1p(BETWEEN_RUNS))
-        return Interval(value, value / margin, value * margin)
+        return between(old, new, self.cases, differing <= set(_OURS), differing.isdisjoint(_HARDWARE))
+
+    @property
+    def slowdown(self) -> Interval | None:
+        """New time over old."""
+        return self.found.ratio if self.found else None
+
+    @property
+    def margin(self) -> float:
+        """In percent: a smaller slowdown would not have been clear."""
+        return 100 * (self.slowdown.high / self.slowdown.value - 1) if self.slowdown else 0
 
     @property
     def verdict(self) -> str:
@@ -129,7 +119,8 @@ def compare(old: Profile, new: Profile) -> Comparison:
         return ", ".join([case.subject, *(f"{k} {v}" for k, v in case.options.items() if k in varying)])
 
     before, after = ({label(case): case for case in cases} for cases in sides)
-    changes = [Change(name, case, after[name]) for name, case in before.items() if name in after]
+    shared = [name for name in before if name in after]
+    changes = [Change(name, before[name], after[name], len(shared)) for name in shared]
     return Comparison(
         changes, [name for name in before if name not in after], [name for name in after if name not in before]
     )

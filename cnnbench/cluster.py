@@ -4,7 +4,7 @@ import logging
 import os
 import site
 import tempfile
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,7 +14,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cnnbench.errors import BadInput, Failure, summary
-from cnnbench.pools import WORKER_FLAG, Crash, Result, environment
+from cnnbench.pools import WORKER_FLAG, Crash, Hosts, Result, environment
 from cnnbench_layers.cache import cache_folder
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -23,6 +23,7 @@ ATTEMPTS = 3  # a task that keeps killing its worker is itself the cause
 
 class Slot(NamedTuple):
     node: str
+    host: str
     number: int  # among the node's GPUs
     cpus: float
     gpus: int
@@ -49,10 +50,11 @@ class RayPool:
         slots = []
         for node in (node for node in ray.nodes() if node["Alive"]):
             cpus, gpus = (int(node["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
+            names = node["NodeID"], node["NodeManagerHostname"]
             if self._on_gpus:
-                slots += [Slot(node["NodeID"], index, cpus // gpus, 1) for index in range(gpus)]
+                slots += [Slot(*names, index, cpus // gpus, 1) for index in range(gpus)]
             elif cpus:
-                slots.append(Slot(node["NodeID"], 0, cpus, 0))
+                slots.append(Slot(*names, 0, cpus, 0))
         if not slots:
             raise Failure("The Ray cluster has no worker left. What was finished is saved; add --resume to continue.")
         # A broken node fails at once and so is always free. It gets no more work while a sounder one exists.
@@ -69,14 +71,19 @@ class RayPool:
             raise Failure(f"A Ray worker failed: {result.reason}. Is cnnbench installed on every node?")
         return result
 
-    def each(self, tasks: Sequence[Callable[[], Result]]) -> Iterator[tuple[int, Result | Crash]]:
-        waiting, losses = deque(range(len(tasks))), Counter[int]()
+    def each(self, tasks: Sequence[Callable[[], Result]], hosts: Hosts = ()) -> Iterator[tuple[int, Result | Crash]]:
+        waiting, losses = defaultdict[str | None, deque[int]](deque), Counter[int]()
+        for index in range(len(tasks)):
+            waiting[hosts[index] if hosts else None].append(index)
         running: dict[Any, tuple[int, Slot]] = {}
-        while waiting or running:
-            busy = {slot for _, slot in running.values()}
-            for slot in [slot for slot in self._slots() if slot not in busy][: len(waiting)]:
-                index = waiting.popleft()
-                running[self._submit(tasks[index], slot)] = index, slot
+        while any(waiting.values()) or running:
+            slots, busy = self._slots(), {slot for _, slot in running.values()}
+            for gone in set(waiting) - {None, *(slot.host for slot in slots)}:
+                waiting[None] += waiting.pop(gone)
+            for slot in slots:
+                if slot not in busy and (queue := waiting[slot.host] or waiting[None]):
+                    index = queue.popleft()
+                    running[self._submit(tasks[index], slot)] = index, slot
             for finished in ray.wait(list(running), timeout=5)[0]:  # wakes now and then, to use nodes that joined
                 index, slot = running.pop(finished)
                 try:
@@ -86,9 +93,10 @@ class RayPool:
                     self._faults[slot.node] += 1
                     losses[index] += 1
                     if losses[index] < ATTEMPTS:
-                        waiting.appendleft(index)
+                        waiting[hosts[index] if hosts else None].appendleft(index)
                         continue
-                    result = Crash(f"it was lost {ATTEMPTS} times: {summary(getattr(error, 'cause', error))}")
+                    cause = summary(getattr(error, "cause", error))
+                    result = Crash(f"it was lost {ATTEMPTS} times: {cause}", slot.host)
                 if isinstance(result, Failure):
                     raise result
                 yield index, result

@@ -15,18 +15,20 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from cnnbench.errors import BadInput, Failure, summary
 
 Result = TypeVar("Result")
+Hosts = Sequence[str | None]  # by task: where it must run, as long as that machine can take work
 WORKER_FLAG = "CNNBENCH_WORKER"  # in the environment of a cluster's workers
 
 
 class Crash(NamedTuple):
     reason: str
+    host: str | None = None  # named only on a cluster
 
 
 class Pool(Protocol):
     def call(self, function: Callable[[], Result]) -> Result:
         """Ask a question of a machine that the work will run on."""
 
-    def each(self, tasks: Sequence[Callable[[], Result]]) -> Iterator[tuple[int, Result | Crash]]:
+    def each(self, tasks: Sequence[Callable[[], Result]], hosts: Hosts = ()) -> Iterator[tuple[int, Result | Crash]]:
         """Each task's index and result, as it finishes."""
 
 
@@ -39,7 +41,7 @@ class LocalPool:
     def call(self, function: Callable[[], Result]) -> Result:
         return function()
 
-    def each(self, tasks: Sequence[Callable[[], Result]]) -> Iterator[tuple[int, Result | Crash]]:
+    def each(self, tasks: Sequence[Callable[[], Result]], hosts: Hosts = ()) -> Iterator[tuple[int, Result | Crash]]:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(self.preload)
         # The server would otherwise import from the current folder, where a user's files may shadow a library.

@@ -4,13 +4,16 @@ It holds raw samples and resolved settings; ratios and verdicts are derived on r
 measured". A field added later needs a default, and a changed meaning needs a new version and a migration.
 """
 
+import functools
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from cnnbench.errors import BadInput
+from cnnbench.errors import BadInput, summary
 
 FORMAT = "cnnbench-profile"
 VERSION = 1
@@ -91,6 +94,10 @@ class Peaks:
     bytes_per_s: float
     call_s: float  # the smallest possible convolution: what a launch costs
 
+    def __post_init__(self) -> None:
+        if not (self.flops_per_s >= 1 and self.bytes_per_s >= 1 and self.call_s > 0):
+            raise ValueError("peaks must be positive")
+
 
 @dataclass(frozen=True)
 class Telemetry:
@@ -100,6 +107,14 @@ class Telemetry:
     power_limit_w: float | None
     temperature_c: int | None
     other_processes: int | None
+
+
+@dataclass(frozen=True)
+class Round:
+    """What one process added to a race."""
+
+    blocks: int
+    placement: float | None  # what handing data between its threads cost, relative to keeping it
 
 
 @dataclass(frozen=True)
@@ -113,13 +128,19 @@ class Race:
     other_load: float | None = None  # the share of this process's cores that others used meanwhile
     throttled_pairs: int = 0
     throttled_kept: bool = False  # too few were left without them
+    rounds: list[Round] = field(default_factory=list)  # in the order of the blocks; several only in a sweep
 
     def __post_init__(self) -> None:
         sizes = [len(block) for block in self.baseline]
         if len(sizes) < 2 or 0 in sizes or sizes != [len(block) for block in self.candidate]:
             raise ValueError("a race needs at least two blocks of paired samples")
-        if not all(0 < time < float("inf") for block in self.baseline + self.candidate for time in block):
-            raise ValueError("times must be positive")
+        if not all(1e-12 < time < 1e7 for block in self.baseline + self.candidate for time in block):
+            raise ValueError("times must be positive, and in seconds")
+        if not self.rounds:  # an earlier profile's
+            self.rounds.append(Round(len(sizes), None))
+        counts = [each.blocks for each in self.rounds]
+        if min(counts) < 1 or sum(counts) != len(sizes):
+            raise ValueError("the rounds must add up to the blocks")
 
 
 @dataclass(frozen=True)
@@ -349,6 +370,10 @@ class Study:
     plan: dict[str, str]
     notes: list[str]
 
+    def __post_init__(self) -> None:
+        if any(layer.result is not None and layer.result >= len(self.results) for layer in self.layers):
+            raise ValueError("a layer refers to a result that is not there")
+
     def result_of(self, layer: ModelLayer) -> LayerResult | None:
         return None if layer.result is None else self.results[layer.result]
 
@@ -380,13 +405,42 @@ def dumps(profile: Profile, table: list[dict[str, Any]]) -> str:
     return "{\n" + ",\n".join(lines) + "\n}\n"
 
 
-def load(path: Path) -> Profile:
+def _check_numbers(value: Any, place: str = "") -> None:
+    """No figure in any record is negative, or beyond what a diverging float32 loss can reach."""
+    if isinstance(value, int | float) and not 0 <= value < 1e40:
+        raise ValueError(f"at {place[1:]}: the number is out of range")
+    if is_dataclass(value):
+        value = vars(value) | {"baseline": None, "candidate": None} if isinstance(value, Race) else vars(value)
+    if isinstance(value, dict | list | tuple):
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_numbers(part, f"{place}.{key}")
+
+
+@functools.cache
+def _adapter(kind: Any) -> Any:
     import pydantic  # only reading needs it
 
+    return pydantic.TypeAdapter(kind)
+
+
+def validated(kind: Any, content: Any) -> Any:
+    """A record from what JSON gave. Raises a ValueError that starts with the place of the damage."""
+    try:
+        record = _adapter(kind).validate_python(content)
+    except ValueError as error:
+        first = error.errors()[0]  # type: ignore[attr-defined]
+        raise ValueError(f"at {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+    _check_numbers(record)
+    return record
+
+
+def load(path: Path) -> Profile:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
+    except MemoryError as error:
+        raise BadInput(f"Cannot read {path}: it does not fit in memory.") from error
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is damaged or is not JSON: {error}.") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
@@ -397,7 +451,15 @@ def load(path: Path) -> Profile:
             "Upgrade cnnbench."
         )
     try:
-        return pydantic.TypeAdapter(Profile).validate_python(content)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise BadInput(f"{path} is damaged at {'.'.join(map(str, first['loc']))}: {first['msg']}.") from error
+        return validated(Profile, content)
+    except ValueError as error:
+        raise BadInput(f"{path} is damaged {error}.") from error
+
+
+@contextmanager
+def trusting(name: str) -> Iterator[None]:
+    """For work on a loaded profile, whose fields can each be valid and still contradict each other."""
+    try:
+        yield
+    except (ArithmeticError, AssertionError, LookupError, ValueError) as error:
+        raise BadInput(f"{name} is damaged: its figures do not fit together ({summary(error)}).") from error

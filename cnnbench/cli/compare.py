@@ -25,17 +25,21 @@ def command(
         raise BadInput("--fail-on-regression must be a finite number.")
 
     from cnnbench import records
-    from cnnbench.changes import BETWEEN_RUNS, compare
+    from cnnbench.changes import compare
     from cnnbench.report.compare import document
 
     profiles = records.load(old), records.load(new)
-    found = compare(*profiles)
-    if not found.changes:
-        raise BadInput(f"{old} and {new} have no case in common.")
-    output.emit(document((str(old), str(new)), profiles, found), None, format_name, export)
+    with records.trusting(f"{old} or {new}"):
+        found = compare(*profiles)
+        if not found.changes:
+            raise BadInput(f"{old} and {new} have no case in common.")
+        output.emit(document((str(old), str(new)), profiles, found), None, format_name, export)
     if fail_on_regression is not None:
-        if fail_on_regression < 100 * BETWEEN_RUNS:
-            output.note(f"Changes under {BETWEEN_RUNS:.0%} cannot be told from the variation between runs, and pass.")
+        if blind := [change.margin for change in found.changes if change.margin > fail_on_regression]:
+            output.note(
+                f"{len(blind)} of {len(found.changes)} cases have a margin over {fail_on_regression:g}%, up to "
+                f"{max(blind):.0f}%, and a regression within it passes. A sweep with more --rounds has smaller margins."
+            )
         if not any(change.old.seconds for change in found.changes):
             raise Failure(f"{old} has no measurement of these cases, so nothing was checked.")
         if worse := [change for change in found.changes if change.regressed(fail_on_regression)]:

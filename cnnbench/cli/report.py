@@ -26,4 +26,5 @@ def command(
 
     profiles = {str(path): records.load(path) for path in paths}
     only = next(iter(profiles.values())) if len(profiles) == 1 and not samples else None
-    output.emit(combined(profiles, kernels, samples), only, format_name, export)
+    with records.trusting(" or ".join(profiles)):  # plots are drawn only now
+        output.emit(combined(profiles, kernels, samples), only, format_name, export)

@@ -1,22 +1,15 @@
 """`cnnbench sweep`."""
 
-import functools
 import hashlib
 import itertools
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from cnnbench.cli import options, output
 from cnnbench.errors import BadInput, Failure
 from cnnbench.fields import FIELDS
-
-if TYPE_CHECKING:
-    from cnnbench.pools import Pool
-    from cnnbench.records import LayerResult
-    from cnnbench.sweep.points import Point
 
 PRECISION = 0.02
 SWITCHES = ("bias", "interleave", "input_grad", "tf32")
@@ -59,7 +52,8 @@ def command(
     vary: Annotated[list[str] | None, _list("Switches to try both ways: bias, interleave, input-grad, tf32.")] = None,
     claimed_speedup: options.ClaimOption = None,
     energy: options.EnergyOption = False,
-    seconds: options.SecondsOption = 0.6,
+    seconds: Annotated[float, typer.Option(metavar="S", help="Each round samples for a fifteenth of this.")] = 0.6,
+    rounds: Annotated[int, options.count("The most processes to measure a case in.")] = 6,
     ray: options.RayOption = None,
     out: options.OutOption = None,
     resume: options.ResumeOption = False,
@@ -100,7 +94,7 @@ def command(
     from cnnbench.measure.environment import describe_machine, profile_of
     from cnnbench.pools import pool_for
     from cnnbench.report.sweep import document
-    from cnnbench.sweep import journal, points
+    from cnnbench.sweep import journal, points, schedule
 
     if model:
         shape = None if input_shape is None else options.shape(input_shape, "--input", "1x3x224x224")
@@ -116,13 +110,15 @@ def command(
             "seconds": seconds,
             "the set of cases": digest,
         }
-        if ray is None:  # a cluster's records each name their own machine
-            here = describe_machine(torch.device(planned[0].settings.device))
+        here = None if ray else describe_machine(torch.device(planned[0].settings.device))
+        if here:  # a cluster's records each name their own machine
             identity |= {"machine": here.gpu or here.processor, **here.versions}
         out = out or _default_folder(digest, resume)
         with folder.claimed(out, identity, [journal.NAME], resume, overwrite):
-            results = _run(planned, pool, out / journal.NAME)
-            machine = next((r.machine for r in results if r.machine), None) or describe_machine(torch.device("cpu"))
+            with output.resumable(out, "rounds"), output.status_line(log=True) as show:
+                results = schedule.run(planned, pool, out / journal.NAME, rounds, here, show)
+            measured = (result.machine for result in results if result.status != "failed")
+            machine = next(measured, None) or here or describe_machine(torch.device("cpu"))
             axes = [name for name, values in lists.items() if len(values) > 1 and name not in ("type", "impl", "pass")]
             axes = [_swept(axis, lists) for axis in axes]
             profile = profile_of("sweep", machine, layers=results, axes=axes)
@@ -145,28 +141,3 @@ def _default_folder(digest: str, resume: bool) -> Path:
     """A new folder for each run of a sweep; --resume takes the latest."""
     free = next(number for number in itertools.count(1) if not Path("runs", f"sweep-{digest}-{number}").exists())
     return Path("runs", f"sweep-{digest}-{max(1, free - resume)}")
-
-
-def _run(planned: list["Point"], pool: "Pool", path: Path) -> list["LayerResult"]:
-    from cnnbench.pools import Crash, LocalPool
-    from cnnbench.report.document import duration
-    from cnnbench.sweep import journal, points
-
-    results = journal.recover(path)
-    left = [index for index in range(len(planned)) if index not in results or results[index].status == "failed"]
-    if isinstance(pool, LocalPool):
-        uses_kernels = any(point.filter == "comb" and point.settings.device == "cpu" for point in planned)
-        pool.preload = ["cnnbench.sweep.preloaded", *["cnnbench.sweep.preloaded_kernels"] * uses_kernels]
-    with output.resumable(path.parent, "cases"), output.status_line(log=True) as show:
-        show(f"Measuring {len(left)} of {len(planned)} cases")
-        finished, first = pool.each([functools.partial(points.measure, planned[index]) for index in left]), None
-        for done, (position, result) in enumerate(finished, start=1):
-            index = left[position]
-            results[index] = planned[index].unmeasured("failed", result.reason) if isinstance(result, Crash) else result
-            journal.append(path, index, results[index])
-            first = first or time.monotonic()  # the first case includes the start-up
-            rest = (
-                f", {duration((time.monotonic() - first) / (done - 1) * (len(left) - done))} left" if done > 1 else ""
-            )
-            show(f"{len(planned) - len(left) + done} of {len(planned)} cases done{rest}")
-    return [results[index] for index in range(len(planned))]

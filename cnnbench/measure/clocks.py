@@ -9,6 +9,7 @@ from typing import Protocol
 import torch
 
 from cnnbench.measure.allocator import avoidable_faults
+from cnnbench.measure.placement import handover_cost
 from cnnbench.records import Mode
 
 Call = Callable[[], object]
@@ -38,10 +39,21 @@ class Clock(Protocol):
     def seconds(self, call: Call, repeats: int) -> float:
         """The mean time of one call, once its work is finished."""
 
+    def placement(self) -> float:
+        """The cost of handing data between the threads that do the work, as they are placed now."""
+
 
 class HostClock:
-    def __init__(self, now: Callable[[], float] = time.perf_counter, faults: Callable[[], int] = lambda: 0) -> None:
-        self._now, self._faults = now, faults
+    def __init__(
+        self,
+        now: Callable[[], float] = time.perf_counter,
+        faults: Callable[[], int] = lambda: 0,
+        placement: Callable[[], float] = lambda: 1.0,
+    ) -> None:
+        self._now, self._faults, self._placement = now, faults, placement
+
+    def placement(self) -> float:
+        return self._placement()
 
     def now(self) -> float:
         return self._now()
@@ -115,7 +127,7 @@ class GraphReplay:
 
 
 def clock_for(device: torch.device, mode: Mode = Mode()) -> Clock:  # noqa: B008
-    return CudaClock(mode) if device.type == "cuda" else HostClock(faults=avoidable_faults)
+    return CudaClock(mode) if device.type == "cuda" else HostClock(faults=avoidable_faults, placement=handover_cost)
 
 
 def synchronize(device: torch.device) -> None:

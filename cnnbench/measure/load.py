@@ -28,9 +28,9 @@ class LoadMeter:
         busy = sum(getattr(times, kind, 0.0) for times in ours for kind in kinds)
         return time.perf_counter(), busy, time.process_time()
 
-    def others(self) -> float | None:
+    def others(self, shortest_s: float = SHORTEST_WINDOW_S) -> float | None:
         """The share of those cores' time that went to other processes."""
         wall, busy, own = (end - start for start, end in zip(self._start, self._read(), strict=True))
-        if wall < SHORTEST_WINDOW_S:
+        if wall < shortest_s:
             return None
         return round(min(1.0, max(0.0, (busy - own) / (wall * len(self._cores)))), 3)

@@ -5,16 +5,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from cnnbench.analysis import race_warnings
-from cnnbench.changes import BETWEEN_RUNS, Change, Comparison
+from cnnbench.changes import Change, Comparison
 from cnnbench.records import Profile
 from cnnbench.report.document import MISSING, Block, Document, Notes, Table, fixed, interval, scaled, significant
 from cnnbench.report.machine import describe
+from cnnbench.slowdown import FEW_ROUNDS, OTHER_PLACEMENT
 
 METHOD = (
     "A change is new time over old. Where conditions are the same, it must also show relative to the stock baseline, "
-    f"which removes the machine's drift. The range is both 95% intervals, widened by {BETWEEN_RUNS:.0%} for variation "
-    "between runs."
+    "which removes the machine's drift. Rounds are compared where their threads were placed alike. The ranges come "
+    "from the variation between rounds, and hold together with 95% confidence."
 )
+ALLOWANCES = {
+    FEW_ROUNDS: "too few processes to show how they vary; `cnnbench sweep` uses several",
+    OTHER_PLACEMENT: "threads that were placed differently in the two runs, or whose placement was not recorded",
+}
 
 
 def document(names: Sequence[str], profiles: Sequence[Profile], found: Comparison) -> Document:
@@ -47,6 +52,14 @@ def document(names: Sequence[str], profiles: Sequence[Profile], found: Compariso
     races = [case.race for change in found.changes for case in (change.old, change.new) if case.race]
     if warnings := list(dict.fromkeys(warning for race in races for warning in race_warnings(race))):
         blocks.append(Notes("Warnings", warnings, warning=True))
+    allowances = Counter(change.found.allowance for change in found.changes if change.found)
+    lines = [
+        f"{allowances[share]:,} of {len(data):,} cases have a fixed allowance of {share:.0%} in their range: {cause}."
+        for share, cause in ALLOWANCES.items()
+        if allowances[share]
+    ]
+    if lines:
+        blocks.append(Notes("Wide ranges", lines, warning=True))
     unmatched = {"only in old": found.only_old, "only in new": found.only_new}
     data += [{"case": label, "verdict": verdict} for verdict, labels in unmatched.items() for label in labels]
     return Document("cnnbench compare", [*blocks, Notes("Method", [METHOD])], data)

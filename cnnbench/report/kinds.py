@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from cnnbench.errors import BadInput
-from cnnbench.records import Profile, Race
+from cnnbench.records import Profile, Race, trusting
 from cnnbench.report import layer, model, selftest, sweep, training
 from cnnbench.report.document import Block, Document, Heading, Picture
 from cnnbench.report.machine import describe
@@ -24,10 +24,8 @@ DOCUMENTS: dict[str, Callable[[Profile, bool], Document]] = {
 def _document(name: str, profile: Profile, kernels: bool) -> Document:
     if profile.kind not in DOCUMENTS:
         raise BadInput(f"{name} is a profile of {profile.kind!r}, which this cnnbench cannot show. Upgrade cnnbench.")
-    try:
+    with trusting(name):
         return DOCUMENTS[profile.kind](profile, kernels)
-    except (ArithmeticError, AssertionError, LookupError, ValueError) as error:  # fields that contradict each other
-        raise BadInput(f"{name} is damaged: its figures do not fit together ({error!r}).") from error
 
 
 def combined(profiles: Mapping[str, Profile], kernels: bool, samples: bool) -> Document:
@@ -61,6 +59,8 @@ def _races(profile: Profile) -> Iterator[tuple[dict[str, Any], Race]]:
 
 def _samples(profile: Profile) -> Iterator[dict[str, Any]]:
     for case, race in _races(profile):
+        rounds = [{"round": n, "placement": r.placement} for n, r in enumerate(race.rounds) for _ in range(r.blocks)]
         for block, sides in enumerate(zip(race.baseline, race.candidate, strict=True)):
             for baseline, own in zip(*sides, strict=True):
-                yield case | {"block": block, "time_ms": 1e3 * own, "baseline_time_ms": 1e3 * baseline}
+                times = {"time_ms": 1e3 * own, "baseline_time_ms": 1e3 * baseline}
+                yield case | rounds[block] | {"block": block} | times

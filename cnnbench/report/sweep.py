@@ -11,8 +11,8 @@ from cnnbench.report.machine import describe, device_line, provenance
 from cnnbench.report.trends import Row, break_even, column_of, like_for_like, mean_ratio, series_of
 
 METHOD = (
-    "Each case ran in a fresh process. Means are geometric. Along an axis they are over what was measured at all its "
-    "values, and a break-even point is interpolated between the two values around it."
+    "Means are geometric. Along an axis they are over what was measured at all its values, and a break-even point is "
+    "interpolated between the two values around it."
 )
 MOST_WARNINGS = 12
 _SHAPE = ("k", "cin", "cout", "size", "batch", "padding", "stride", "dilation", "groups", "dtype", "threads")
@@ -48,7 +48,16 @@ def document(profile: Profile, kernels: bool = False) -> Document:
     if kernels:
         blocks += layer.kernel_tables(profile.layers)
     blocks += [*plots.along_axes(series, profile.axes), *plots.roofline(rows), *plots.by_kernel(profile.layers)]
-    return Document("cnnbench sweep", [*blocks, provenance(profile, layer.METHOD, METHOD)], rows)
+    method = f"{_processes(profile)} {METHOD}"
+    return Document("cnnbench sweep", [*blocks, provenance(profile, layer.METHOD, method)], rows)
+
+
+def _processes(profile: Profile) -> str:
+    counts = sorted({len(result.measurement.race.rounds) for result in profile.layers if result.measurement})
+    if counts in ([], [1]):
+        return "Each case ran in a fresh process."
+    span = " to ".join(map(str, dict.fromkeys((counts[0], counts[-1]))))
+    return f"Each case ran in {span} fresh processes, spread over the sweep, and its interval is from their variation."
 
 
 def _cases(rows: Sequence[Row], axes: Sequence[str], shown: Sequence[str]) -> Table:

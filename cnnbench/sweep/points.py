@@ -21,6 +21,7 @@ from cnnbench.records import LayerResult, Mode, Pass, Settings, Status, Workload
 from cnnbench.study.sites import find_sites
 from cnnbench.study.steps import ModelStep
 from cnnbench.sweep.grid import Values, check_count
+from cnnbench.sweep.rounds import same_machine
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Point:
         name = Path(self.filter).name  # as a measured row of a user's filter has it
         subject = name, self.impl, self.pass_name, self.workload, self.settings, self.mode
         return LayerResult(*subject, status, reason.rstrip("."), name=self.name)
+
+    def gave(self, result: LayerResult) -> bool:
+        outcome = {"reason": "", "claim": None, "measurement": None, "machine": None}
+        return dataclasses.replace(result, **outcome) == self.unmeasured(result.status, "")  # type: ignore[arg-type]
 
 
 def points_of(grid: Iterable[Values], pool: Pool, claimed: float | None, **sampling: Any) -> list[Point]:
@@ -67,9 +72,10 @@ def points_of(grid: Iterable[Values], pool: Pool, claimed: float | None, **sampl
     return list(points)
 
 
-def measure(point: Point) -> LayerResult:
-    """The same function serves this machine and every worker of a cluster."""
+def measure(point: Point, first: LayerResult | None = None) -> LayerResult:
+    """A round of a case, after its `first` if it has had one. It serves this machine and a cluster's workers alike."""
     work, settings = point.workload, point.settings
+    machine = describe_machine(torch.device(settings.device))
     try:
         cases.check_workload(work, settings, training=point.pass_name == "train")
         with redirect_stdout(sys.stderr):
@@ -77,11 +83,15 @@ def measure(point: Point) -> LayerResult:
                 entry = own_filter(point.filter, point.claimed, work, settings, [point.pass_name])
             else:
                 entry = filters.FILTERS[point.filter]
-            (result,) = bench.run_cases([cases.Case(entry, point.impl, point.pass_name, work, settings, point.mode)])
+            case = cases.Case(entry, point.impl, point.pass_name, work, settings, point.mode)
+            if first and first.measurement and same_machine(first.machine, machine):
+                result = bench.run_again(case, first.measurement)
+            else:
+                (result,) = bench.run_cases([case], one_round=True)
     except Failure as error:
         crashed = isinstance(error, usercode.UserCodeFailed)
         result = point.unmeasured("failed" if crashed else "skipped", str(error))
-    return dataclasses.replace(result, name=point.name, machine=describe_machine(torch.device(settings.device)))
+    return dataclasses.replace(result, name=point.name, machine=machine)
 
 
 def model_rows(source: str, shape: tuple[int, ...] | None, own_batch: bool) -> list[Values]:

@@ -1,21 +1,68 @@
-"""The standard layer against itself in separate processes: how far from 1, and how often the interval covers it.
+"""The standard layer against itself in separate processes, by the tool and by two `torch.utils.benchmark` runs.
 
 python tests/benchmarks/noise_floor.py [RUNS]
 """
 
-import csv
-import io
+import copy
 import statistics
 import subprocess
 import sys
 
-COMMAND = [sys.executable, "-m", "cnnbench", "layer", "--type", "standard", "--format", "csv"]
+import torch
+from torch.utils.benchmark import Timer
+
+from cnnbench.analysis import compared
+from cnnbench.bench import run_case
+from cnnbench.cases import Case
+from cnnbench.filters import FILTERS
+from cnnbench.measure.environment import resolve_settings
+from cnnbench.measure.timing import WARM_UP_S
+from cnnbench.pools import LocalPool
+from cnnbench.records import Conv, Workload
+
+SECONDS, BATCH, CHANNELS, SIZE = 0.4, 8, 64, 32
+BURSTS = """
+import random, time
+while True:
+    end = time.monotonic() + random.uniform(0.02, 0.2)
+    while time.monotonic() < end:
+        pass
+    time.sleep(random.uniform(0.02, 0.2))
+"""
+
+
+def one_run():
+    """The tool's ratio with its interval, and the two timers' ratio. Together they get its warm-up and sampling."""
+    settings = resolve_settings("cpu", "float32", None, None, seconds=SECONDS)
+    work = Workload(Conv(CHANNELS, CHANNELS, (3, 3)), BATCH, (SIZE, SIZE), 3)
+    ours = compared(run_case(Case(FILTERS["standard"], "auto", "forward", work, settings))).measured
+    layer = torch.nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1).requires_grad_(False)
+    layer.to(memory_format=torch.channels_last)
+    x = torch.randn(BATCH, CHANNELS, SIZE, SIZE).contiguous(memory_format=torch.channels_last)
+    timers = [Timer("f(x)", globals={"f": copy.deepcopy(layer), "x": x}, num_threads=settings.threads) for _ in "ab"]
+    first, second = (timer.blocked_autorange(min_run_time=(SECONDS + WARM_UP_S) / 2).median for timer in timers)
+    return *ours, first / second
+
+
+def measure(runs, bursty):
+    pool = LocalPool()
+    pool.preload = ["torch.utils.benchmark", "cnnbench.sweep.preloaded"]
+    with subprocess.Popen([sys.executable, "-c", BURSTS if bursty else ""]) as neighbour:
+        try:
+            return [row for _, row in pool.each([one_run] * runs)]
+        finally:
+            neighbour.kill()
+
+
+def summarise(name, rows):
+    covered = sum(low <= 1 <= high for _, low, high, _ in rows)
+    print(f"{name}: {covered} of {len(rows)} intervals contain 1 (target: 90%)")
+    for instrument, column in (("cnnbench (target: half of the other's)", 0), ("torch.utils.benchmark", 3)):
+        errors = [abs(row[column] - 1) for row in rows]
+        figures = statistics.median(errors), statistics.quantiles(errors, n=10)[-1], max(errors)
+        print("  error: median {:.2%}, 90th percentile {:.2%}, largest {:.2%}".format(*figures), instrument)
+
 
 if __name__ == "__main__":
-    rows = []
-    for _ in range(int(sys.argv[1]) if sys.argv[1:] else 10):
-        rows += csv.DictReader(io.StringIO(subprocess.check_output(COMMAND, text=True)))
-    errors = [abs(float(row["speedup"]) - 1) for row in rows]
-    covered = sum(float(row["speedup_low"]) <= 1 <= float(row["speedup_high"]) for row in rows)
-    print(f"error: median {statistics.median(errors):.2%}, largest {max(errors):.2%}")
-    print(f"within 1%: {sum(error <= 0.01 for error in errors)} of {len(rows)}; intervals that contain 1: {covered}")
+    for name in ("idle", "bursty"):
+        summarise(name, measure(int(sys.argv[1]) if sys.argv[1:] else 100, name == "bursty"))
