@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -93,6 +94,7 @@ def command(
     from cnnbench import folder
     from cnnbench.measure.environment import describe_machine, profile_of
     from cnnbench.pools import pool_for
+    from cnnbench.records import trusting
     from cnnbench.report.sweep import document
     from cnnbench.sweep import journal, points, schedule
 
@@ -122,7 +124,8 @@ def command(
             axes = [name for name, values in lists.items() if len(values) > 1 and name not in ("type", "impl", "pass")]
             axes = [_swept(axis, lists) for axis in axes]
             profile = profile_of("sweep", machine, layers=results, axes=axes)
-            output.emit(document(profile), profile, format_name, [out / folder.PROFILE, *(export or ())])
+            with trusting(str(out / journal.NAME)) if resume else nullcontext():
+                output.emit(document(profile), profile, format_name, [out / folder.PROFILE, *(export or ())])
     output.fail_on(results)
     if not any(result.measurement for result in results):
         raise Failure(f"Nothing was measured: {results[0].reason}.")

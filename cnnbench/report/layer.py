@@ -30,6 +30,7 @@ METHOD = (
     "Baseline and filter alternate in random order, each in its faster memory layout, after a check against "
     "the float64 reference. FLOPs = 2 x MACs; train is forward plus gradients."
 )
+_LAYOUTS = {"channels-first": "NCHW", "channels-last": "NHWC"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Metric:
 METRICS = {
     metric.column: metric
     for metric in (
-        Metric("layout", "layout", lambda p: p.side.layout, {"channels-first": "NCHW", "channels-last": "NHWC"}.get),  # type: ignore[arg-type]
+        Metric("layout", "layout", lambda p: p.side.layout, lambda name: _LAYOUTS.get(name, name)),
         Metric("params", "parameters", lambda p: p.side.params, exact),
         Metric("macs", "MACs", lambda p: p.side.macs or None, exact),
         Metric("flops", "FLOPs", lambda p: p.flops or None, exact),

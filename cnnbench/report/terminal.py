@@ -1,5 +1,7 @@
 """A document as text for a terminal or a pipe."""
 
+import re
+
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
@@ -8,6 +10,7 @@ from rich.text import Text
 from cnnbench.report.document import Document, Heading, Notes, Table
 
 MOST_FITTED_ROWS = 500  # fitting columns to the terminal costs about a millisecond a row
+_LONG_FILTER = re.compile(r"(?=[\w.:-]{20})[\w.-]+\.py:\w+")
 
 
 def show(document: Document, console: Console) -> None:
@@ -42,9 +45,21 @@ def _table(table: Table, console: Console) -> None:
         return
     ascii_only = not console.encoding.startswith("utf")
     grid = RichTable(box=None if ascii_only else box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for index, label in enumerate(table.header):
+    lines, numbers = [table.header, *table.rows], dict[str, str]()
+    needed = sum(
+        2 + max(len(part) for cell in cells for part in cell.split("\n")) for cells in zip(*lines, strict=True)
+    )
+    if needed - 2 > console.width:  # a user's FILE.py:FACTORY would fold over several lines in each row
+
+        def number(name: re.Match[str]) -> str:
+            return numbers.setdefault(name[0], f"[{len(numbers) + 1}]")
+
+        lines = [[_LONG_FILTER.sub(number, cell) for cell in line] for line in lines]
+    for index, label in enumerate(lines[0]):
         # Folded, never cut: a number that lost digits would be a wrong number.
         grid.add_column(Text(label), justify="left" if index < table.labels else "right", overflow="fold")
-    for row in table.rows:
+    for row in lines[1:]:
         grid.add_row(*map(Text, row))
     console.print(grid)
+    for name, mark in numbers.items():
+        console.print(Text(f"{mark} {name}"))

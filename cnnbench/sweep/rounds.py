@@ -8,6 +8,7 @@ from cnnbench.analysis import is_tight, paired_speedup
 from cnnbench.records import LayerResult, Machine, Race
 
 FEWEST_ROUNDS = 5  # fewer agree by chance too often
+DISTURBED_LOAD = 0.2  # a round is too short for the usual limit: an idle one can read 0.1
 
 
 def same_machine(one: Machine | None, other: Machine | None) -> bool:
@@ -22,6 +23,11 @@ def extended(rounds: Sequence[LayerResult], latest: LayerResult) -> list[LayerRe
     return [*kept, latest]
 
 
+def undisturbed(rounds: Sequence[LayerResult]) -> list[LayerResult]:
+    """Beside other work a stock kernel can stall, which has flattered a round by a factor of two and more."""
+    return [r for r in rounds if r.measurement and (r.measurement.race.other_load or 0) <= DISTURBED_LOAD]
+
+
 def is_finished(rounds: Sequence[LayerResult], most: int) -> bool:
     if not rounds:
         return False
@@ -30,14 +36,19 @@ def is_finished(rounds: Sequence[LayerResult], most: int) -> bool:
         return True
     race = result.measurement.race
     speedup = paired_speedup(race.baseline, race.candidate, race.rounds)
-    return len(rounds) >= FEWEST_ROUNDS and is_tight(speedup, result.settings.precision)
+    return len(race.rounds) >= FEWEST_ROUNDS and is_tight(speedup, result.settings.precision)
 
 
 def joined(rounds: Sequence[LayerResult]) -> LayerResult:
-    """The first round's record with every round's samples, or the fault that ended the case."""
-    first, races = rounds[0], [result.measurement.race for result in rounds if result.measurement]
-    if first.measurement is None or len(races) < len(rounds):
+    """The first round's record with every round's samples, or the fault that ended the case.
+
+    Disturbed rounds are left out if two others remain. Otherwise their load stays in the record, and is a warning.
+    """
+    if rounds[-1].measurement is None:
         return rounds[-1]
+    first, *others = quiet if len(quiet := undisturbed(rounds)) > 1 else rounds
+    assert first.measurement is not None
+    races = [result.measurement.race for result in (first, *others) if result.measurement]
     loads = [race.other_load for race in races if race.other_load is not None]
     race = Race(
         [block for race in races for block in race.baseline],

@@ -11,7 +11,7 @@ from cnnbench.records import LayerResult, Machine
 from cnnbench.report.document import duration
 from cnnbench.sweep import journal, points
 from cnnbench.sweep.points import Point
-from cnnbench.sweep.rounds import extended, is_finished, joined
+from cnnbench.sweep.rounds import extended, is_finished, joined, undisturbed
 
 
 def run(
@@ -27,9 +27,10 @@ def run(
     while left := [index for index in left if not is_finished(saved[index], most)]:
         number = 1 + min(len(saved[index]) for index in left)
         due = [index for index in left if len(saved[index]) < number]  # a resumed sweep first completes its round
-        firsts = [saved[index][0] if saved[index] else None for index in due]
+        # A disturbed round may have chosen a slow layout, so the next one chooses again.
+        firsts = [next(iter(undisturbed(saved[index])), None) for index in due]
         tasks = [functools.partial(points.measure, planned[i], first) for i, first in zip(due, firsts, strict=True)]
-        hosts = [first.machine.host if first and first.machine else None for first in firsts]
+        hosts = [next((r.machine.host for r in saved[index] if r.machine), None) for index in due]
         to_do, start = sum(most - len(saved[index]) for index in left), None
         if number == 1:
             show(f"Measuring {len(left)} of {len(planned)} cases, in up to {most} rounds")

@@ -20,6 +20,7 @@ from cnnbench.records import (
     Peaks,
     Profile,
     Race,
+    Round,
     Settings,
     Side,
     Workload,
@@ -31,7 +32,7 @@ SIDE = Side("conv", "torch", "channels-last", 10, 10**6, 10**4, 10**6, None, [],
 
 
 def result(c, baseline_ms, ms, name=None, threads=2):
-    race = Race([[baseline_ms / 1e3]] * 10, [[ms / 1e3]] * 10, (1, 1), True)
+    race = Race([[baseline_ms / 1e3]] * 10, [[ms / 1e3]] * 10, (1, 1), True, rounds=[Round(10, 1.5)])
     measurement = Measurement(SIDE, dataclasses.replace(SIDE, name="comb"), race, Peaks(1e11, 1e10, 1e-5), 0.0)
     subject = Workload(Conv(c, c, (3, 3)), 1, (8, 8), 3), Settings("cpu", "float32", threads, False, 1), Mode()
     return LayerResult("comb", "auto", "forward", *subject, "ok", None, None, measurement, name)
@@ -77,6 +78,12 @@ def test_the_mean_is_geometric_and_machines_stay_apart(cli):
     assert cli("report a.json b.json --export a.json").status == 2
 
 
+def test_a_long_filter_name_stands_under_a_table_that_it_would_fold(cli):
+    name = "my_experimental_filters.py:depthwise_separable_block"
+    save("a.json", dataclasses.replace(result(8, 1, 2), filter=name))
+    assert re.search(rf"^\[1\] +forward .* 0.50-0.50\n\[1\] {name}$", cli("report a.json").out, re.MULTILINE)
+
+
 def test_contradictory_fields_are_damage(cli):
     save("a.json", result(8, 1, 2))
     Path("a.json").write_text(json.dumps(json.loads(Path("a.json").read_text()) | {"kind": "model"}))
@@ -109,7 +116,7 @@ def test_the_page_sorts_and_keeps_names_as_text(cli):
 @pytest.mark.parametrize(
     ("new", "verdict", "status"),
     [
-        (result(8, 20, 12), "no clear difference", 0),
+        (result(8, 20, 11), "no clear difference", 0),
         (result(8, 30, 15), "no clear difference", 0),  # the whole machine was slower
         (result(8, 15, 10), "no clear difference", 0),  # only the baseline changed
         (result(8, 20, 13.5), "slower", 0),

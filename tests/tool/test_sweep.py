@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from cnnbench import records
+from cnnbench.measure.load import LoadMeter
 from cnnbench.pools import LocalPool
 
 pytestmark = pytest.mark.usefixtures("quick")
 
-SMALL = "sweep --device cpu --seconds 0.01 --size 8 --batch 1 --pass forward "
+SMALL = "sweep --device cpu --seconds 0.01 --size 8 --batch 1 --pass forward --rounds 2 "
 UNRULY = """
 import os, signal, torch
 
@@ -29,7 +30,8 @@ def remembers(cin, cout, k, padding):
 
 @pytest.fixture
 def in_process(monkeypatch):
-    monkeypatch.setattr(LocalPool, "each", lambda self, tasks: ((i, task()) for i, task in enumerate(tasks)))
+    monkeypatch.setattr(LocalPool, "each", lambda self, tasks, hosts: enumerate(task() for task in tasks))
+    monkeypatch.setattr(LoadMeter, "others", lambda self, shortest_s=0: 0.0)
 
 
 @pytest.mark.usefixtures("in_process")
@@ -65,7 +67,7 @@ def test_a_file_of_shapes_with_impossible_ones(cli):
 
 @pytest.mark.usefixtures("in_process")
 def test_a_models_distinct_layers(cli):
-    rows = cli("sweep --model stack --batch 1 --pass forward --seconds 0.01 --format csv").rows
+    rows = cli("sweep --model stack --batch 1 --pass forward --seconds 0.01 --rounds 1 --format csv").rows
     assert [(row["name"], row["cin"], row["size"]) for row in rows] == [
         ("features.0.0", "3", "32"),
         ("features.1.0", "64", "32"),
@@ -74,12 +76,26 @@ def test_a_models_distinct_layers(cli):
     ]
 
 
+@pytest.mark.usefixtures("in_process")
+def test_a_journal_from_before_rounds_gets_the_missing_ones(cli):
+    command, journal = SMALL + "--type cs --c 2 --out run --resume", Path("run/cases.jsonl")
+    assert cli(command + " --rounds 1").status == 0
+    index, result = json.loads(journal.read_text())
+    del result["measurement"]["race"]["rounds"]
+    journal.write_text(json.dumps([index, result]) + "\n")
+    assert "in 2 fresh processes" in " ".join(cli(command).out.split())
+    rows = cli("report run/profile.json --samples --format csv").rows
+    assert {(row["round"], row["placement"] != "") for row in rows} == {("0", False), ("1", True)}
+
+
 def test_a_crash_is_a_row_and_no_case_sees_another(cli):
     Path("unruly.py").write_text(UNRULY)
     done = cli(SMALL + "--type unruly.py:aborts,unruly.py:remembers --c 2,4 --format csv")
     sys.modules.pop("unruly")
     assert (done.status, [row["status"] for row in done.rows]) == (1, ["failed", "failed", "ok", "ok"])
     assert "SIGKILL" in done.rows[0]["note"]
+    crashed, *_, measured = records.load(next(Path("runs").glob("*/profile.json"))).layers
+    assert crashed.machine == measured.machine is not None
 
 
 def test_resuming_after_kill_9_loses_no_case(cli):
@@ -96,8 +112,8 @@ def test_resuming_after_kill_9_loses_no_case(cli):
     assert "k was not given and is now 5" in cli(command + "--resume --k 5").err
     assert cli(command + "--resume").status == 0
     results = records.load(Path("run/profile.json")).layers
-    assert [result.measurement.race.baseline for result in results[:2]] == saved
-    assert len(journal.read_text().splitlines()) == len(results) == 4
+    assert [result.measurement.race.baseline[:3] for result in results[:2]] == saved
+    assert [json.loads(line)[0] for line in journal.read_text().splitlines()] == [0, 1, 2, 3] * 2
 
 
 @pytest.mark.parametrize(
