@@ -13,7 +13,7 @@ from cnnbench.slowdown import Slowdown, between
 # These say nothing about the conditions of a measurement.
 _IGNORED = ("seconds", "precision", "seed", "energy", "host", "gpu_uuid", "memory_bytes")
 _OURS = ("impl", "cnnbench")  # conditions that cannot change the baseline
-_HARDWARE = ("processor", "gpu", "device", "threads")  # placements mean the same only where these are
+_HARDWARE = ("processor", "gpu", "device", "threads")  # placements mean the same only where these do
 
 
 class Timed(NamedTuple):

@@ -84,6 +84,11 @@ def test_profiles(cli, path):
             assert_handled(cli(command, "bad.json"), must_refuse)
 
 
+def test_an_unknown_layout_is_shown_as_it_is(cli):
+    Path("a.json").write_text((ROOT / "tests/stored/layer-1.json").read_text().replace('"channels-', '"blocked-'))
+    assert "| layout | blocked-" in cli("report a.json --format md").out
+
+
 @pytest.mark.usefixtures("quick")
 def test_a_sweeps_journal(cli, monkeypatch):
     monkeypatch.setattr(LocalPool, "each", lambda self, tasks, hosts: enumerate(task() for task in tasks))
