@@ -17,7 +17,7 @@ from cnnbench.measure import counting, memory, timing, trace
 from cnnbench.measure.clocks import Call, clock_for, synchronize
 from cnnbench.measure.environment import card_of, configured
 from cnnbench.measure.peaks import device_peaks
-from cnnbench.operands import LAYOUTS, LayerCall, random_call
+from cnnbench.operands import LayerCall, random_call
 from cnnbench.records import LayerResult, Measurement, Race, Side
 from cnnbench.verify import WrongResult, error_against
 
@@ -84,7 +84,7 @@ def _new_call(case: Case, module: nn.Module) -> LayerCall:
 class Entrant:
     """One side of a race, ready in both layouts until `keep` picks one."""
 
-    def __init__(self, case: Case, name: str, cost: Cost, module: nn.Module, layouts: Iterable[str] = LAYOUTS) -> None:
+    def __init__(self, case: Case, name: str, cost: Cost, module: nn.Module, layouts: Iterable[str]) -> None:
         self.name, self.cost, device = name, cost, torch.device(case.settings.device)
         call = _new_call(case, module)
         self.calls = {layout: call.copy(layout) for layout in layouts}
@@ -113,7 +113,7 @@ def _baseline(case: Case, layouts: Iterable[str]) -> Entrant:
 def verified_candidate(case: Case) -> tuple[Entrant, float | None]:
     """The filter and its error against the reference. Call it with the settings applied."""
     entry, conv = case.filter, case.workload.conv
-    candidate = _candidate(case, entry.layouts)
+    candidate = _candidate(case, case.stock_layouts if entry.name == "standard" else entry.layouts)
     if not entry.has_reference:
         return candidate, None
     return candidate, error_against(entry.build(conv, "reference"), list(candidate.calls.values()), case.settings)
@@ -142,7 +142,7 @@ def _measure(case: Case, one_round: bool, device: torch.device) -> Measurement:
     peaks, clock = device_peaks(case.settings), clock_for(device, case.mode)
     candidate, error = verified_candidate(case)
     candidate.keep(timing.fastest(candidate.calls, clock))
-    baseline = _baseline(case, LAYOUTS)
+    baseline = _baseline(case, case.stock_layouts)
     # Against itself, a layer must not win or lose by a different layout.
     baseline.keep(candidate.layout if candidate.name == "standard" else timing.fastest(baseline.calls, clock))
     race = _race(case, baseline, candidate, device, one_round)

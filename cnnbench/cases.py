@@ -11,10 +11,12 @@ from cnnbench import costs
 from cnnbench.errors import BadInput
 from cnnbench.filters import Filter
 from cnnbench.measure.memory import available_bytes
+from cnnbench.operands import LAYOUTS
 from cnnbench.records import LayerResult, Measurement, Mode, Pass, Settings, Status, Workload
 from cnnbench.verify import images_per_slice
 from cnnbench_layers import UnsupportedCall
 from cnnbench_layers.geometry import check_channels, check_input
+from cnnbench_layers.stock import breaks_channels_last
 
 LARGEST_KERNEL = 63
 
@@ -36,6 +38,13 @@ class Case:
     def output_size(self) -> tuple[int, int]:
         height, width = costs.output_size(costs.axes_of(self.workload.conv), self.workload.size)
         return (height // 2, width // 2) if self.filter.pools else (height, width)
+
+    @property
+    def stock_layouts(self) -> tuple[str, ...]:
+        """Those in which the standard layer is safe to run."""
+        conv = self.workload.conv
+        broken = breaks_channels_last(conv.cin // conv.groups, self.workload.size[1], *costs.axes_of(conv))
+        return ("channels-first",) if broken and self.settings.device == "cpu" else tuple(LAYOUTS)
 
     def result(self, status: Status, reason: str | None, measurement: Measurement | None = None) -> LayerResult:
         claim = None if measurement is None else self.filter.claim(self.workload, self.pass_name)

@@ -78,7 +78,7 @@ def run(settings: Settings, timings: bool, show: Callable[[str], None]) -> tuple
 
 def _implementation_checks(settings: Settings, impls: Sequence[str]) -> Iterator[tuple[str, Callable[[], str]]]:
     for impl, entry, precision in itertools.product(impls, FILTERS.values(), _precisions(settings)):
-        if impl in entry.impls or (impl == "auto" and "triton" in entry.impls):
+        if impl in entry.impls or (impl == "auto" and "numba" in entry.impls):
             works = CHECKED[:1] if impl == "auto" else CHECKED
             cases = [Case(entry, impl, name, work, precision) for work in works for name in PASSES]
             yield f"{entry.name} {impl} {'tf32' if precision.tf32 else precision.dtype}", partial(_verify, cases)

@@ -1,10 +1,8 @@
-"""Shared by the layer tests, and run on its own to check the kernels under another instruction set."""
+"""Shared by the layer tests."""
 
 import copy
-import sys
 
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -79,16 +77,3 @@ def check_comb(impl, options, shape, layouts):
     module = CombConv2d(**options, impl=impl).to(memory_format=layouts[1])
     x = torch.randn(shape).contiguous(memory_format=layouts[0])
     assert_matches_reference(module, x, layouts[2])
-
-
-if __name__ == "__main__":
-    from cnnbench_layers.kernels.numba import target
-
-    assert target.UNIT.name == sys.argv[1], target.UNIT
-
-    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-    @given(comb_calls())
-    def check(call):
-        check_comb("numba", *call)
-
-    check()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from cnnbench.filters import FILTERS
 from cnnbench.pools import Crash, LocalPool, Pool
 from cnnbench.records import LayerResult, Machine
 from cnnbench.report.document import duration
@@ -21,7 +22,8 @@ def run(
     saved = _recovered(path, planned)
     machines: dict[str | None, Machine] = {None: here} if here else {}  # by host, for a crashed case's row
     if isinstance(pool, LocalPool):
-        uses_kernels = any(point.filter == "comb" and point.settings.device == "cpu" for point in planned)
+        on_cpu = {point.filter for point in planned if point.settings.device == "cpu"}
+        uses_kernels = any("numba" in entry.impls for name, entry in FILTERS.items() if name in on_cpu)
         pool.preload = ["cnnbench.sweep.preloaded", *["cnnbench.sweep.preloaded_kernels"] * uses_kernels]
     left = list(range(len(planned)))
     while left := [index for index in left if not is_finished(saved[index], most)]:

@@ -14,7 +14,7 @@ from cnnbench_layers import chain_ops, wiring
 from cnnbench_layers.choice import UnsupportedCall, operand_obstacle, wants_stock_operators
 from cnnbench_layers.geometry import check_choice
 from cnnbench_layers.kernels import numba as cpu_kernels
-from cnnbench_layers.ops import only_needed, spread
+from cnnbench_layers.ops import differentiable_gradients, spread, wants_stock_gradients
 from cnnbench_layers.sparse import TableConv2d
 from cnnbench_layers.subsampling import Subsampling2d
 
@@ -175,22 +175,18 @@ class _Kernels(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kept, x, *parameters = ctx.saved_tensors
         needs = ctx.needs_input_grad[2:]
-        if torch.is_grad_enabled():
-            return None, None, *_differentiable_gradients(ctx.module, grad, [x, *parameters], needs)
+        if wants_stock_gradients(grad):
+            found = differentiable_gradients(functools.partial(_stock_form, ctx.module), [x, *parameters], needs, grad)
+            return None, None, *spread(found, needs)
         trains = any(needs[1:])
         grad_x, joined = chain_ops.table_chain_backward(grad, kept, parameters, ctx.chain, needs[0], trains)
         gradients = _unflatten_dense_tensors(joined, parameters) if trains else [None] * len(parameters)
         return None, None, grad_x if needs[0] else None, *gradients
 
 
-def _differentiable_gradients(
-    module: TableChain, grad: Tensor, operands: list[Tensor], needs: tuple[bool, ...]
-) -> tuple[Tensor | None, ...]:
-    """The kernel's gradients have no gradients of their own, so `create_graph` takes the stock form."""
-    # Views, so that the derivative stops here even where a parameter also helped to produce the input.
-    operands = [operand.view_as(operand) for operand in operands]
-    y, remaining = operands[0], iter(operands[1:])
+def _stock_form(module: TableChain, x: Tensor, *parameters: Tensor) -> Tensor:
+    remaining = iter(parameters)
     for layer in module.layers():
         state = {"weight": next(remaining), "bias": next(remaining)} if type(layer) in WEIGHTED else {}
-        y = torch.func.functional_call(layer, state, (y,))
-    return spread(torch.autograd.grad(y, only_needed(operands, needs), grad, create_graph=True), needs)
+        x = torch.func.functional_call(layer, state, (x,))
+    return x

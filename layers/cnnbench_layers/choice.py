@@ -37,6 +37,10 @@ def kernel_obstacle(backend: str, x: Tensor, weight: Tensor, bias: Tensor | None
     return operand_obstacle(x, weight, bias) or (cpu_kernels if backend == "numba" else gpu_kernels).obstacle(x)
 
 
+def is_transformed() -> bool:
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
 def operand_obstacle(x: Tensor, *parameters: Tensor | None) -> str | None:
     """Kernels read raw memory, so they need plain tensors of one dtype on one device."""
     dtype, device = x.dtype, x.device
@@ -47,7 +51,7 @@ def operand_obstacle(x: Tensor, *parameters: Tensor | None) -> str | None:
             return f"the input is {x.dtype} on {x.device}, but a parameter is {tensor.dtype} on {tensor.device}"
         if tensor.layout != torch.strided:
             return f"it needs dense tensors, not {tensor.layout}"
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if is_transformed():
         return "it has no rule for forward-mode differentiation or torch.func transforms"
     return None
 

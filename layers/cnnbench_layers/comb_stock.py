@@ -17,7 +17,8 @@ EVERY = slice(None)
 
 def masked(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> Tensor:
     geometry = stock.reference_geometry(spec.rows, spec.cols)
-    y = reference.comb_conv2d(x, weight, bias, *geometry, spec.groups, spec.interleave, spec.phase, spec.divisor)
+    operands = *stock.safe_operands(x, weight, *spec.axes), bias
+    y = reference.comb_conv2d(*operands, *geometry, spec.groups, spec.interleave, spec.phase, spec.divisor)
     return y.contiguous(memory_format=result_format(x, weight))
 
 

@@ -51,6 +51,10 @@ class ConvSpec(NamedTuple):
     divisor: int = 0  # of comb's uniform mapping
 
     @property
+    def axes(self) -> tuple[Axis, Axis]:
+        return self.rows, self.cols
+
+    @property
     def is_comb(self) -> bool:
         return self.divisor > 0
 
@@ -72,10 +76,14 @@ class ConvSpec(NamedTuple):
         return even_pixels * ((channels + 1) // 2) + (height * width - even_pixels) * (channels // 2)
 
 
+def unflatten_axes(values: Sequence[int]) -> tuple[Axis, Axis]:
+    return Axis(*values[:5]), Axis(*values[5:10])
+
+
 @functools.lru_cache(1024)
 def _unflattened(*values: int) -> ConvSpec:
     groups, interleave, phase, divisor = values[10:]
-    return ConvSpec(Axis(*values[:5]), Axis(*values[5:10]), groups, bool(interleave), phase, divisor)
+    return ConvSpec(*unflatten_axes(values), groups, bool(interleave), phase, divisor)
 
 
 def pair(value: IntOrPair, name: str, minimum: int = 1) -> tuple[int, int]:

@@ -96,7 +96,7 @@ split = ops.define(
 
 def _convolve_gradients(ctx: Any, cells: Tensor, uniform: Tensor) -> ops.Gradients:
     needs, (x, weight, _), (spec,) = ops.operand_needs(ctx), ctx.saved_tensors, ctx.settings
-    if torch.is_grad_enabled():
+    if ops.wants_stock_gradients(cells):
         comb = ConvSpec.unflatten(spec)
         filled = weight.shape[0] // comb.groups // (2 if comb.interleave else 1)
         full = merge(cells, uniform / filled, spec, sizes_of(x, weight), False)

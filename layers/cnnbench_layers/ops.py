@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from cnnbench_layers import comb_stock, eager, stock
-from cnnbench_layers.geometry import ConvSpec
+from cnnbench_layers.choice import is_transformed
+from cnnbench_layers.geometry import ConvSpec, unflatten_axes
 from cnnbench_layers.layout import new_gradients, new_output
 
 # Not `custom_op`: its first call imports the compiler stack, which takes over a second.
@@ -42,7 +43,7 @@ def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int], ba
 
 
 def _forward_fake(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int], backend: str) -> Tensor:
-    return new_output(x, weight, *ConvSpec.unflatten(spec)[:2])
+    return new_output(x, weight, *unflatten_axes(spec))
 
 
 def _backward(
@@ -76,13 +77,19 @@ def operand_needs(ctx: Any) -> list[bool]:
     return [bool(need) for need in ctx.needs_input_grad[:3]]
 
 
+def wants_stock_gradients(grad: Tensor) -> bool:
+    """The kernels' gradients have no gradients of their own, and take no batch of `grad`."""
+    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(grad) or is_transformed()
+
+
 def differentiable_gradients(
     stock_form: Callable[..., Tensor], operands: Sequence[Tensor | None], needs: Sequence[bool], grad: Tensor
 ) -> list[Tensor]:
-    """The kernels' gradients have no gradients of their own, so `create_graph` takes the stock form."""
-    # Views, so that the derivative stops here even where the weight also helped to produce x.
-    views = [None if tensor is None else tensor.view_as(tensor) for tensor in operands]
-    return list(torch.autograd.grad(stock_form(*views), only_needed(views, needs), grad, create_graph=True))
+    with torch.enable_grad():
+        # Views, so that the derivative stops here even where the weight also helped to produce x.
+        views = [None if tensor is None else tensor.view_as(tensor) for tensor in operands]
+        y = stock_form(*views)
+    return list(torch.autograd.grad(y, only_needed(views, needs), grad, create_graph=torch.is_grad_enabled()))
 
 
 def stock_gradients(ctx: Any, grad: Tensor) -> list[Tensor]:
@@ -128,7 +135,7 @@ def _define_convolution(name: str) -> Callable[..., Tensor]:
 
     def gradients(ctx: Any, grad: Tensor) -> Gradients:
         needs = operand_needs(ctx)
-        if torch.is_grad_enabled():
+        if wants_stock_gradients(grad):
             found = stock_gradients(ctx, grad)
         else:
             found = run_backward(grad, *ctx.saved_tensors[:2], *ctx.settings, needs)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from cnnbench_layers import eager, ops, stock
-from cnnbench_layers.geometry import Axis, separable_passes
+from cnnbench_layers.geometry import separable_passes, unflatten_axes
 from cnnbench_layers.layout import new_gradients, new_output
 
 
@@ -19,12 +19,8 @@ def _kernels() -> Any:
     return importlib.import_module("cnnbench_layers.kernels.numba.separable")
 
 
-def _axes(flat: list[int]) -> tuple[Axis, Axis]:
-    return Axis(*flat[:5]), Axis(*flat[5:])
-
-
 def _between_size(x_shape: Any, axes: list[int], order: str) -> tuple[int, int]:
-    (rows, cols), _ = separable_passes(*_axes(axes), order)
+    (rows, cols), _ = separable_passes(*unflatten_axes(axes), order)
     return rows.output(x_shape[2]), cols.output(x_shape[3])
 
 
@@ -36,7 +32,7 @@ def _forward_fake(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tens
     axes, order, keep = others[3:]
     shape = (x.shape[0], weight.shape[0], *_between_size(x.shape, axes, order))
     between = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
-    return new_output(x, weight, *_axes(axes)), between if keep else x.new_empty(0)
+    return new_output(x, weight, *unflatten_axes(axes)), between if keep else x.new_empty(0)
 
 
 def _backward(grad: Tensor, x: Tensor, between: Tensor, *arguments: Any) -> list[Tensor]:
@@ -75,9 +71,9 @@ def _gradients(ctx: Any, grad: Tensor | None, _: None) -> ops.Gradients:
     if grad is None:
         return (None,) * 8
     (*operands, between), needs = ctx.saved_tensors, [bool(need) for need in ctx.needs_input_grad[:5]]
-    if torch.is_grad_enabled():
+    if ops.wants_stock_gradients(grad):
         axes, order = ctx.settings
-        stock_form = functools.partial(stock.separable_conv2d, axes=_axes(axes), order=order)
+        stock_form = functools.partial(stock.separable_conv2d, axes=unflatten_axes(axes), order=order)
         found = ops.differentiable_gradients(stock_form, operands, needs, grad)
     else:
         found = _run_backward(grad, operands[0], between, operands[1], operands[3], *ctx.settings, needs)
@@ -95,7 +91,10 @@ def separable_conv2d(operands: tuple[Any, ...], axes: list[int], order: str) -> 
 
 def _flops(x: Any, first_weight: Any, second_weight: Any, axes: list[int], order: str) -> tuple[int, int]:
     """Of each pass. Like torch's own formulas, they include taps on padding."""
-    pixels = _between_size(x, axes, order), [axis.output(size) for axis, size in zip(_axes(axes), x[2:], strict=True)]
+    pixels = (
+        _between_size(x, axes, order),
+        [axis.output(size) for axis, size in zip(unflatten_axes(axes), x[2:], strict=True)],
+    )
     first, second = (
         2 * x[0] * math.prod([*size, *w]) for size, w in zip(pixels, (first_weight, second_weight), strict=True)
     )

@@ -10,24 +10,20 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from cnnbench_layers import ops, stock
-from cnnbench_layers.geometry import Axis, separable_passes
+from cnnbench_layers.geometry import Axis, separable_passes, unflatten_axes
 from cnnbench_layers.kernels.triton.strips import Strips
 from cnnbench_layers.layout import new_output
-
-
-def _axes(flat: Sequence[int]) -> tuple[Axis, Axis]:
-    return Axis(*flat[:5]), Axis(*flat[5:])
 
 
 def _forward(*arguments: Any) -> Tensor:
     from cnnbench_layers.kernels.triton import separable
 
     *operands, axes, order = arguments
-    return separable.forward(operands, *_axes(axes), order)
+    return separable.forward(operands, *unflatten_axes(axes), order)
 
 
 def _forward_fake(x: Tensor, first_weight: Tensor, *others: Any) -> Tensor:
-    return new_output(x, first_weight, *_axes(others[-2]))
+    return new_output(x, first_weight, *unflatten_axes(others[-2]))
 
 
 separable_conv2d = ops.define(
@@ -40,7 +36,7 @@ separable_conv2d = ops.define(
 
 def _save_operands(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     ctx.save_for_backward(*inputs[:4])
-    ctx.passes = separable_passes(*_axes(inputs[5]), inputs[6])
+    ctx.passes = separable_passes(*unflatten_axes(inputs[5]), inputs[6])
 
 
 def _pass_gradients(
@@ -80,5 +76,5 @@ torch.library.register_autograd(separable_conv2d, _gradients, setup_context=_sav
 def _forward_flops(x: Any, first_weight: Any, *others: Any, out_shape: Any, **_: Any) -> int:
     """Two per multiply-add that the kernel executes, with the halos that it computes twice."""
     *_operands, axes, order = others
-    strips = Strips.of(x, *_axes(axes), order)
+    strips = Strips.of(x, *unflatten_axes(axes), order)
     return 2 * (strips.computed_pixels(x[0]) * math.prod(first_weight) + math.prod(out_shape) * strips.axis.kernel)

@@ -20,7 +20,26 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, rows: Axis, cols: Axi
     if left < 0 or top < 0:
         x = x[..., max(0, -top) :, max(0, -left) :]
     stride, dilation = (rows.stride, cols.stride), (rows.dilation, cols.dilation)
-    return F.conv2d(x, weight, bias, stride, (vertical, horizontal), dilation, groups)
+    padded = rows._replace(before=vertical, after=vertical), cols._replace(before=horizontal, after=horizontal)
+    return F.conv2d(*safe_operands(x, weight, *padded), bias, stride, (vertical, horizontal), dilation, groups)
+
+
+def breaks_channels_last(inputs_per_group: int, width: int, rows: Axis, cols: Axis) -> bool:
+    """Shapes on which oneDNN, under torch's CPU convolution, goes wrong for channels-last operands."""
+    if rows.kernel == cols.kernel == 1 and max(rows.stride, cols.stride) > 1 and inputs_per_group < 16:
+        return True  # the weight gradient overruns its workspace: oneDNN issue 6035
+    return inputs_per_group == 1 and cols.stride > 1 and cols.output(width) == 1  # the output is wrong
+
+
+def safe_operands(x: Tensor, weight: Tensor, rows: Axis, cols: Axis) -> tuple[Tensor, Tensor]:
+    if (
+        not x.is_cpu
+        or torch.compiler.is_exporting()
+        or not breaks_channels_last(weight.shape[1], x.shape[-1], rows, cols)
+    ):
+        return x, weight
+    # Copies, because with one channel a tensor counts as contiguous whatever its strides say.
+    return x.clone(memory_format=torch.contiguous_format), weight.clone(memory_format=torch.contiguous_format)
 
 
 def separable_conv2d(x: Tensor, *parameters: Any, axes: tuple[Axis, Axis], order: str) -> Tensor:

@@ -48,9 +48,10 @@ def measure(case, device, peaks):
     calls = {}
     for name, module in modules.items():
         call = random_call(module, work, case.output_size, case.pass_name, device, "float32")
-        calls |= {(name, layout): call.copy(layout, calls.get(("stock", layout))) for layout in LAYOUTS}
+        layouts = case.stock_layouts if name == "stock" else LAYOUTS
+        calls |= {(name, layout): call.copy(layout, calls.get(("stock", layout))) for layout in layouts}
     times = typical_times(calls, clock_for(device))
-    best = {name: min(times[name, layout] for layout in LAYOUTS) for name in modules}
+    best = {name: min(seconds for key, seconds in times.items() if key[0] == name) for name in modules}
     macs, limits = [], []
     for cost, module in ((entry.baseline.cost(work), modules["stock"]), (entry.cost(work), modules["auto"])):
         traffic = 4 * cost.traffic(work, case.pass_name, sum(p.numel() for p in module.parameters()))

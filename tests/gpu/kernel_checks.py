@@ -23,7 +23,6 @@ from cnnbench_layers import (
     FusedSeparableConv2d,
     SpatialSeparableConv2d,
     UnsupportedCall,
-    ops,
     separable_ops,
     trial,
 )
@@ -204,9 +203,9 @@ def check_operators_agree_with_their_fakes(device: str) -> None:
     for layer in (Comb(2, 4, 2)().to(device), Comb(2, 2, 2, groups=2)().to(device)):
         x = guarded(torch.randn(1, 2, 3, 4, device=device), "last")
         spec = (layer.spec.flatten(), "triton")
-        torch.library.opcheck(ops.comb_conv2d, (*layer.operands(x), *spec), test_utils=tests)
+        torch.library.opcheck(torch.ops.cnnbench.comb_conv2d, (*layer.operands(x), *spec), test_utils=tests)
         arguments = (layer(x).detach(), x, layer.weight.detach(), *spec, [True] * 3)
-        torch.library.opcheck(ops.comb_conv2d_backward, arguments, test_utils=tests[:2])
+        torch.library.opcheck(torch.ops.cnnbench.comb_conv2d_backward, arguments, test_utils=tests[:2])
     separable = Separable(2, 3, 2)().to(device)
     arguments = (*separable.operands(x), [*separable.axes[0], *separable.axes[1]], "hv")
     torch.library.opcheck(separable_ops.separable_conv2d, arguments, test_utils=tests)

@@ -158,3 +158,18 @@ import numba
 assert state() == before and not numba.config.CACHE_DIR
 """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("impl", ["torch", "reference"])
+@pytest.mark.parametrize(
+    ("arguments", "shape"), [((1, 96, 1, 2), (3, 1, 126, 126)), ((1, 33, (1, 3), (1, 2)), (3, 1, 9, 4))]
+)
+def test_shapes_that_break_the_stock_operator_channels_last(impl, arguments, shape):
+    module = CombConv2d(*arguments, impl=impl).to(memory_format=torch.channels_last)
+    assert_matches_reference(module, torch.randn(shape).clone(memory_format=torch.channels_last), torch.channels_last)
+
+
+def test_lazy_tensors_go_through_the_dispatcher():
+    module, x = CombConv2d(4, 6, 3, impl="numba"), torch.randn(2, 4, 6, 6, requires_grad=True)
+    torch.testing.assert_close(module(x._neg_view()), module(-x))
+    assert not torch.autograd.grad(module(x).sgn().sum(), x)[0].any()  # that gradient has no memory

@@ -93,6 +93,18 @@ def test_second_derivatives(model, x):
     torch.testing.assert_close(*results, rtol=0, atol=1e-3 * results[1].abs().max().item())
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients(model, x):
+    y, grads = model(x.requires_grad_()), torch.randn(2, *model(x).shape)
+
+    def gradient(grad, **options):
+        return torch.autograd.grad(y, x, grad, retain_graph=True, **options)[0]
+
+    expected = torch.stack([gradient(grad) for grad in grads])
+    torch.testing.assert_close(gradient(grads, is_grads_batched=True), expected, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(torch.vmap(gradient)(grads), expected, rtol=1e-3, atol=1e-5)
+
+
 def test_copies_pickles_and_the_meta_device(model, x):
     expected = model.eval()(x)
     with torch.device("meta"):

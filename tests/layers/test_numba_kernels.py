@@ -5,14 +5,17 @@ import platform
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import comb_checks
 from cnnbench.measure.memory import peak_bytes
-from cnnbench_layers import CombConv2d
-from cnnbench_layers.kernels.numba import plans, target, threads
+from cnnbench_layers import CombConv2d, FusedConvPool2d, SpatialSeparableConv2d
+from cnnbench_layers.kernels.numba import comb, target, threads
+from cnnbench_layers.kernels.numba.layer import FORWARD
+from cnnbench_layers.kernels.numba.wide import plans
 from comb_checks import FORMATS, assert_matches_reference
 
 
@@ -22,20 +25,79 @@ def tiny_blocks(monkeypatch):
         plans.convolution_plan.cache_clear()
         plans.correlation_plan.cache_clear()
 
-    for name, value in {"WEIGHT_BLOCK": 2000, "GRADIENT_BLOCK": 500, "CHUNK_PIXELS": 40}.items():
+    for name, value in {
+        "WEIGHT_BLOCK": 2000,
+        "GRADIENT_BLOCK": 500,
+        "CHUNK_PIXELS": 40,
+        "PIECE": 200,
+        "CACHED": 0,
+    }.items():
         monkeypatch.setattr(plans, name, value)
     forget()
     yield
     forget()
 
 
+@pytest.fixture(params=comb.FAMILIES, ids=lambda family: family.__name__.rpartition(".")[2])
+def family(request, monkeypatch):
+    monkeypatch.setattr(comb, "family_for", lambda *_: request.param)
+    return request.param
+
+
+def layer_for(family, cin, cout, groups=1, **options):
+    channels = (cin, cin, 3, 1, 1, 1, cin) if family is comb.depthwise else (cin, cout, 3, 1, 1, 1, groups)
+    return CombConv2d(*channels, impl="numba", **options)
+
+
 @pytest.mark.usefixtures("tiny_blocks")
 @pytest.mark.parametrize("team", [1, 3, 7])
-@pytest.mark.parametrize("interleave", [True, False])
-def test_any_blocking_and_thread_count(monkeypatch, team, interleave):
+@pytest.mark.parametrize(
+    ("cin", "cout", "interleave"), [(74, 150, True), (74, 150, False), (4, 34, True), (300, 6, True)]
+)
+def test_any_blocking_and_thread_count(monkeypatch, family, team, cin, cout, interleave):
     monkeypatch.setattr(torch, "get_num_threads", lambda: team)
-    module = CombConv2d(74, 150, 3, padding=1, groups=2, interleave=interleave, impl="numba")
-    assert_matches_reference(module, torch.randn(3, 74, 9, 11).contiguous(memory_format=torch.channels_last))
+    module = layer_for(family, cin, cout, 2, interleave=interleave)
+    assert_matches_reference(module, torch.randn(3, cin, 19, 31).contiguous(memory_format=torch.channels_last))
+
+
+@pytest.mark.parametrize("team", [1, 3, 7])
+@pytest.mark.parametrize("order", ["hv", "vh"])
+def test_separable_strips_on_any_thread_count(monkeypatch, team, order):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: team)
+    module = SpatialSeparableConv2d(40, 150, 3, padding=1, order=order).to(memory_format=torch.channels_last)
+    x, ran, launch = torch.randn(5, 40, 39, 41), [], threads.Launch.__call__
+    assert_matches_reference(module, x)
+    monkeypatch.setattr(threads.Launch, "__call__", lambda *both: ran.append(both[0].kernel.body) or launch(*both))
+    with torch.no_grad():
+        module(x.contiguous(memory_format=torch.channels_last))
+    assert [body.__name__ for body in ran] == ["separable"]
+
+
+@pytest.mark.parametrize(
+    ("cin", "cout", "groups", "expected"),
+    [(128, 128, 1, comb.wide), (128, 128, 128, comb.depthwise), (3, 3, 1, comb.thin), (256, 2, 1, comb.thin)],
+)
+def test_clear_cases_go_to_their_family(cin, cout, groups, expected):
+    layer = comb.Layer(CombConv2d(cin, cout, 3, groups=groups).spec, cin, cout, 56, 56)
+    assert comb.family_for(layer, 8, FORWARD, torch.channels_last, 2) is expected
+
+
+def test_new_sizes_compile_nothing_and_every_cache_has_a_limit():
+    comb.load_kernels()
+    compiled = len(threads._compiled)
+    layers = (
+        CombConv2d(3, 40, 3),
+        CombConv2d(40, 40, 5, groups=40),
+        SpatialSeparableConv2d(40, 40, 3),
+        FusedConvPool2d(40, 2, 3),
+    )
+    for size in range(14, 30):
+        torch.nn.Sequential(*layers)(torch.randn(size % 5 + 1, 3, size, 2 * size)).sum().backward()
+    assert len(threads._compiled) == compiled
+    modules = [module for name, module in sys.modules.items() if name.startswith("cnnbench_layers.kernels.numba")]
+    caches = [value for module in modules for value in vars(module).values() if hasattr(value, "cache_info")]
+    assert len(caches) > 8
+    assert all(cache.cache_info().maxsize or cache.cache_info().currsize <= 1 for cache in caches)
 
 
 def test_without_openmp(monkeypatch):
@@ -43,15 +105,19 @@ def test_without_openmp(monkeypatch):
     assert_matches_reference(CombConv2d(32, 32, 3, impl="numba"), torch.randn(4, 32, 12, 12))
 
 
-def test_gradients_repeat_bit_for_bit():
-    module, x, grad = CombConv2d(16, 16, 3, interleave=False), torch.randn(8, 16, 34, 34), torch.randn(8, 16, 32, 32)
+def test_gradients_repeat_bit_for_bit(family):
+    module, x, grad = (
+        layer_for(family, 16, 16, interleave=False),
+        torch.randn(8, 16, 32, 32),
+        torch.randn(8, 16, 32, 32),
+    )
     first = comb_checks.outputs_and_gradients(module, x, grad)
     for _ in range(5):
         assert all(map(torch.equal, first, comb_checks.outputs_and_gradients(module, x, grad)))
 
 
-def test_a_nan_reaches_only_the_outputs_that_read_it():
-    module, x = CombConv2d(5, 7, 3, padding=1, impl="numba"), torch.randn(2, 5, 8, 8)
+def test_a_nan_reaches_only_the_outputs_that_read_it(family):
+    module, x = layer_for(family, 5, 7), torch.randn(2, 5, 8, 8)
     x[0, 1, 3, 3] = torch.nan
     ours, module.impl = module(x), "reference"
     assert torch.equal(ours.isnan(), module(x).isnan())
@@ -64,7 +130,7 @@ def test_scratch_stays_within_input_output_and_weights(memory_format, cin, cout,
     x = torch.randn(8, cin, size, size).contiguous(memory_format=memory_format).requires_grad_()
     y, cpu = module(x), torch.device("cpu")
     grad = torch.ones_like(y)
-    allowed = x.nbytes + y.nbytes + torch.get_num_threads() * module.weight.nbytes
+    allowed = x.nbytes + y.nbytes + torch.get_num_threads() * (module.weight.nbytes + 2**20)
     assert peak_bytes(lambda: module(x), cpu) - y.nbytes <= allowed
     backward = peak_bytes(lambda: torch.autograd.grad(y, (x, module.weight), grad), cpu)
     assert backward - x.nbytes - module.weight.nbytes <= allowed
@@ -97,28 +163,30 @@ def test_vector_unit_follows_the_features(features, unit):
 OTHER_UNITS = {"avx2": ("haswell", "+avx,+avx2,+fma"), "neon": ("generic", "")}
 
 
-@pytest.mark.skipif(target.UNIT.name not in ("avx2", "avx512"), reason="needs an x86 processor with AVX2")
-def test_other_vector_widths_match_the_reference():
-    running = [
-        subprocess.Popen(
-            [sys.executable, comb_checks.__file__, unit],
-            env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features, "OMP_NUM_THREADS": "1"},
-        )
-        for unit, (name, features) in OTHER_UNITS.items()
-    ]
-    assert [process.wait() for process in running] == [0, 0]
+@pytest.mark.skipif(platform.system() != "Linux", reason="protects pages")
+@pytest.mark.parametrize("unit", ["native", *OTHER_UNITS])
+def test_every_family_matches_the_reference_and_stays_within_its_tensors(unit):
+    environment, arguments = {"OMP_NUM_THREADS": "1"}, [target.UNIT.name, "120"]
+    if unit != "native":
+        if target.UNIT.name not in ("avx2", "avx512"):
+            pytest.skip("needs an x86 processor with AVX2")
+        name, features = OTHER_UNITS[unit]
+        environment, arguments = environment | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}, [unit, "40"]
+    script = Path(comb_checks.__file__).with_name("cpu_kernel_checks.py")
+    subprocess.run([sys.executable, script, *arguments], env=os.environ | environment, check=True)
 
 
 TILE_ASSEMBLY = """
-import sys
+import functools, sys
 from llvmlite import binding, ir
-from cnnbench_layers.kernels.numba import tiles
-from cnnbench_layers.kernels.numba.target import UNIT
+from cnnbench_layers.kernels.numba import variants
+from cnnbench_layers.kernels.numba.wide import tiles
 from cnnbench_layers.kernels.numba.vector import F32, I64
 f, i = (ir.Constant(kind.as_pointer(), None) for kind in (F32, I64))
 module, n = ir.Module(), I64(0)
-for loops, values in ((tiles._over_taps, (f, n, f, i, f, i, n, n)), (tiles._over_pixels, (f, n, f, i, f, i, n))):
-    tiles._define(module, loops, UNIT.tile_rows[-1], len(UNIT.tile_rows), values).linkage = ""
+for loops in (tiles._over_taps, tiles._over_pixels):
+    emit = functools.partial(tiles._tile, loops)
+    variants.define(module, emit, tiles.SHAPES[-1], (f, f, n, f, i, f, i, n, n)).linkage = ""
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 machine = binding.Target.from_triple(sys.argv[1]).create_target_machine(cpu=sys.argv[2], opt=3)

@@ -8,7 +8,10 @@ import pytest
 import torch
 
 from cnnbench import bench, files, records
+from cnnbench.bench import run_case
+from cnnbench.cases import Case
 from cnnbench.filters import FILTERS
+from cnnbench.records import Conv, Settings, Workload
 from cnnbench_layers import comb_stock, ops
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -103,7 +106,7 @@ def test_running_out_of_memory(cli, monkeypatch):
         ("--type combo", "Unknown filter 'combo'"),
         ("--type ,", "at least one name"),
         ("--impl fast", "Unknown --impl"),
-        ("--type cs --impl numba", "no numba implementation"),
+        ("--type strided --impl numba", "no numba implementation"),
         ("--impl numba --dtype float64 --device cpu", "float32"),
         ("--type cs --size 3 --padding valid", "at least 2x2"),
         ("--device tpu", "Unknown device"),
@@ -171,3 +174,12 @@ def test_every_cuda_mode(cli):
     done = cli("layer --type comb --seconds 0.1 --launch both --l2 both --format csv")
     assert len({(row["launch"], row["l2"], row["pass"]) for row in done.rows}) == 8
     assert all(row["device"] == "cuda:0" and float(row["kernel_ms"]) > 0 and row["tf32"] == "True" for row in done.rows)
+
+
+def test_the_baseline_avoids_a_layout_that_the_stock_operator_breaks():
+    work, settings = (
+        Workload(Conv(3, 40, (1, 1), (2, 2), (0, 0)), 2, (30, 30), 1),
+        Settings("cpu", "float32", 1, False, 0.05),
+    )
+    found = run_case(Case(FILTERS["standard"], "auto", "train", work, settings)).measurement
+    assert found.baseline.layout == found.candidate.layout == "channels-first"

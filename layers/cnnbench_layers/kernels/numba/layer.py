@@ -76,7 +76,7 @@ class Layer(NamedTuple):
         return {"out_step": inputs * taps, "in_step": in_step, "tap_step": tap_step if taps > 1 else 0}
 
     def walks(self, backward: bool) -> tuple["Walk", "Walk"]:
-        rows, cols = self.spec[:2]
+        rows, cols = self.spec.axes
         return Walk(rows, self.height, self.period, backward), Walk(cols, self.width, self.period, backward)
 
 

@@ -1,11 +1,13 @@
 """The tensors that every family of kernels writes."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from cnnbench_layers.kernels.numba.threads import CPU, Launch
 
-Needs = tuple[bool, bool, bool]  # the gradients of input, weight and bias
+Needs = Sequence[bool]  # the gradients of input, weight and bias
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 

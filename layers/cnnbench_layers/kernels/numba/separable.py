@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cnnbench_layers.geometry import Axis, ConvSpec, separable_passes
+from cnnbench_layers.geometry import ConvSpec, separable_passes, unflatten_axes
 from cnnbench_layers.kernels.numba import comb, wide
 from cnnbench_layers.kernels.numba.copying import in_format
 from cnnbench_layers.kernels.numba.layer import FORWARD, Layer
@@ -20,7 +20,7 @@ BETWEEN = torch.channels_last
 
 @functools.lru_cache(512)
 def _layers(axes: tuple[int, ...], order: str, x_shape: torch.Size, weight_shape: torch.Size) -> tuple[Layer, Layer]:
-    first_axes, second_axes = separable_passes(Axis(*axes[:5]), Axis(*axes[5:]), order)
+    first_axes, second_axes = separable_passes(*unflatten_axes(axes), order)
     (_, inputs, *size), (channels, depth, _, _) = x_shape, weight_shape
     first = Layer(ConvSpec(*first_axes, inputs // depth), inputs, channels, *size)
     return first, Layer(ConvSpec(*second_axes, channels), channels, channels, *first.out_size)
@@ -63,6 +63,6 @@ def backward(
     """Of the input, and of each pass's weight and bias."""
     first, second = _layers(tuple(axes), order, x.shape, weights[0].shape)
     grad_between, *last = comb.backward(grad, between, weights[1], second.spec, (any(needs[:3]), *needs[3:]), BETWEEN)
-    if not any(needs[:3]):
+    if grad_between is None:
         return None, None, None, *last
-    return *comb.backward(grad_between, x, weights[0], first.spec, tuple(needs[:3])), *last
+    return *comb.backward(grad_between, x, weights[0], first.spec, needs[:3]), *last

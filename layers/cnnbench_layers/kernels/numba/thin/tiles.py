@@ -31,9 +31,9 @@ def _tiles(gradient: bool, builder: ir.IRBuilder, rows: int, *values: Any) -> No
         # A ragged tile repeats its last column, which is then stored more than once.
         numbers = [builder.add(first, I64(column)) for column in range(width)]
         numbers = [builder.select(builder.icmp_signed("<", number, last), number, last) for number in numbers]
-        sources, targets = zip(*(read_row(builder, columns, number, 2) for number in numbers), strict=True)
-        sources = [builder.gep(b, [source]) for source in sources]
-        targets = [builder.mul(target, I64(LANES)) for target in targets] if gradient else targets
+        pairs = [read_row(builder, columns, number, 2) for number in numbers]
+        sources = [builder.gep(b, [source]) for source, _ in pairs]
+        targets = [builder.mul(target, I64(LANES if gradient else 1)) for _, target in pairs]
         sums = [[cgutils.alloca_once(builder, VECTOR) for _ in targets] for _ in outs]
         for row, slots in zip([] if gradient else each_row(*start[1:]), sums, strict=False):
             for slot in slots:
@@ -50,7 +50,7 @@ def _tiles(gradient: bool, builder: ir.IRBuilder, rows: int, *values: Any) -> No
                 else splat.emit(builder, builder.load(builder.gep(row, [a_shift])))
                 for row in factors
             ]
-            for source, slots in zip(sources, zip(*sums, strict=True), strict=True):
+            for source, *slots in zip(sources, *sums, strict=True):
                 right = load.emit(builder, source, b_shift)
                 for left, slot in zip(lefts, slots, strict=True):
                     builder.store(fma.emit(builder, left, right, builder.load(slot)), slot)

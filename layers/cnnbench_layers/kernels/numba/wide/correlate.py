@@ -65,7 +65,8 @@ def _pack_cells(packed: Any, bias_sums: Any, source: Any, cells: Any, count: int
 
 @kernel(
     "weight bias source cells out_step in_step tap_step table tap_table lattices batch groups in_per_group "
-    "out_per_group parities taps slots panels blocks parts chunks tile_rows ahead most_rows bias_at packed_at offsets_at"
+    "out_per_group parities taps slots panels blocks parts chunks tile_rows ahead most_rows bias_at "
+    "packed_at offsets_at"
 )
 def correlate(job: Any, item: int, scratch: int) -> None:
     sums, sources = floats(scratch), ints(scratch + 4 * job.offsets_at)

@@ -115,15 +115,15 @@ def output_lattices(layer: Layer, compact: bool, joined_depth: int = 0) -> Latti
 
 def line_lattices(first: Layer, second: Layer, along: int) -> Lattices:
     """A separable layer's lines, which run along the second pass's axis. UNIFORM is their place between the passes."""
-    axes = [POINTWISE if axis == along else first.spec[axis] for axis in (0, 1)]
+    axes = [POINTWISE if axis == along else first.spec.axes[axis] for axis in (0, 1)]
     unpadded = first._replace(spec=first.spec._replace(rows=axes[0], cols=axes[1]))
     table, taps = output_lattices(unpadded, False, first.in_per_group)
     table = table.copy()
     table[:, (ROWS, COLS)[along]] = 1
     for lattice in table:
-        origin = divmod(lattice[TARGET] // first.out_channels, unpadded.out_size[1])
+        row, col = divmod(lattice[TARGET] // first.out_channels, unpadded.out_size[1])
         for column, size in ((TARGET, second.out_size), (UNIFORM, first.out_size)):
-            lattice[column : column + 4] = _pixel_offsets(size, first.out_channels, *origin, [1, 1])
+            lattice[column : column + 4] = _pixel_offsets(size, first.out_channels, row, col, [1, 1])
     return Lattices(table, taps)
 
 

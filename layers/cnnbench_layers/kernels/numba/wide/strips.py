@@ -102,7 +102,11 @@ def separable(job: Any, item: int, address: int) -> None:
 @functools.lru_cache(256)
 def strips_plan(first: Layer, second: Layer, along: int, batch: int, planar: bool, available: int) -> Launch | None:
     """None where the weights or the ring are too large, or there are too few strips to share out."""
-    (panels, width, tile_rows), axis, depth = cut_columns(first.out_per_group), second.spec[along], first.in_per_group
+    (panels, width, tile_rows), axis, depth = (
+        cut_columns(first.out_per_group),
+        second.spec.axes[along],
+        first.in_per_group,
+    )
     lattices, threads = line_lattices(first, second, along), threads_for(first.work(batch), available)
     strips = int((-(batch * lattices.table[:, ROWS] * lattices.table[:, COLS] // -tile_rows)).sum())
     columns, packed = first.spec.groups * panels, first.taps * depth * width
@@ -131,7 +135,7 @@ def strips_plan(first: Layer, second: Layer, along: int, batch: int, planar: boo
         dilation=axis.dilation,
         span=axis.span,
         mask=ring - 1,
-        before=first.spec[along].before,
+        before=first.spec.axes[along].before,
         length=first.in_size[along],
         positions=first.out_size[along],
         source_step=source_step,

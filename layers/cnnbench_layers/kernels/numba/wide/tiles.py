@@ -87,7 +87,7 @@ def _along_ring(builder: ir.IRBuilder, rows: int, vectors: int, *values: Any) ->
             for row, slot in enumerate(slots):
                 value = load.emit(builder, tile, I64((row * vectors + v) * LANES))
                 builder.store(fma.emit(builder, factor, value, builder.load(slot)), slot)
-    for offset, slots in zip(read_row(builder, offsets, I64(0), rows), zip(*sums, strict=True), strict=True):
+    for offset, *slots in zip(read_row(builder, offsets, I64(0), rows), *sums, strict=True):
         pixel = builder.gep(target, [offset])
         for lane, slot in zip(lanes[:-1], slots, strict=False):
             store.emit(builder, pixel, lane, builder.load(slot))
