@@ -63,9 +63,9 @@ def shuffle(builder: ir.IRBuilder, a: Any, b: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
 
-def repeat(builder: ir.IRBuilder, scalar: Any) -> Any:
-    undefined = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
-    return shuffle(builder, builder.insert_element(undefined, scalar, I32(0)), undefined, [0] * LANES)
+def repeat(builder: ir.IRBuilder, scalar: Any, lanes: int = LANES) -> Any:
+    undefined = ir.Constant(ir.VectorType(scalar.type, lanes), ir.Undefined)
+    return shuffle(builder, builder.insert_element(undefined, scalar, I32(0)), undefined, [0] * lanes)
 
 
 def _address(builder: ir.IRBuilder, pointer: Any, offset: Any) -> Any:
@@ -106,6 +106,12 @@ def at(_: Any, pointer: Any, offset: Any) -> Any:
 @instruction(Vec(Float))
 def splat(builder: ir.IRBuilder, scalar: Any) -> Any:
     return repeat(builder, scalar)
+
+
+def splat_pair(builder: ir.IRBuilder, pointer: Any) -> Any:
+    """Two consecutive floats, by turns."""
+    pair = builder.load(builder.bitcast(pointer, ir.DoubleType().as_pointer()), align=4)
+    return builder.bitcast(repeat(builder, pair, LANES // 2), VECTOR)
 
 
 @instruction(Vec(Floats, Int))

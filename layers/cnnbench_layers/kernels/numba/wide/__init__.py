@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cnnbench_layers.kernels.numba.copying import in_format
-from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, Layer, ceil_div
+from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, ceil_div
 from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image, weight_gradients
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import LAUNCH_CYCLES
@@ -14,7 +14,7 @@ from cnnbench_layers.kernels.numba.wide.cells import empty_halves, exchange, mer
 from cnnbench_layers.kernels.numba.wide.convolve import CELLS, FULL_INPUT, FULL_OUTPUT, convolve
 from cnnbench_layers.kernels.numba.wide.correlate import correlate
 from cnnbench_layers.kernels.numba.wide.lattices import slots
-from cnnbench_layers.kernels.numba.wide.plans import convolution_plan, correlation_plan
+from cnnbench_layers.kernels.numba.wide.plans import convolution_plan, correlation_plan, fold_for
 from cnnbench_layers.kernels.numba.wide.strips import separable
 
 KERNELS = (convolve, correlate, exchange, separable)
@@ -23,11 +23,17 @@ KERNELS = (convolve, correlate, exchange, separable)
 def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: int) -> float:
     backward, groups, outputs = pass_kind == INPUT_GRADIENT, layer.spec.groups, math.prod(layer.out_size)
     depth, columns = (slots(layer), layer.in_per_group) if backward else (layer.in_per_group, slots(layer))
-    vectors, splits = ceil_div(columns, LANES), layer.spec.is_comb and (planar or pass_kind != FORWARD)
-    products = groups * layer.products * (0.52 * depth * vectors * layer.parities / layer.period + vectors / 4 + 0.5)
-    results = 6 * groups * (math.prod(layer.in_size) if backward else outputs)
+    vectors, correlates = ceil_div(columns, LANES), pass_kind == WEIGHT_GRADIENT
+    fold, splits = 1 if correlates else fold_for(depth, columns), layer.spec.is_comb and (planar or pass_kind != FORWARD)
+    steps = depth / fold * layer.parities / layer.period
+    step_cycles = max(0.52 * (fold * (vectors - 1) + 1), 0.8 if correlates else 0.62)
+    products = groups * layer.products * (steps * step_cycles + vectors / 4 + 0.5)
+    # Every lattice ends in a short tile, which waits for its few sums.
+    lattice_taps = math.prod(sum(len(run.links) for run in walk.runs()) for walk in layer.walks(backward))
+    waits = 3 * groups * lattice_taps * steps
+    results = 8 * groups * (math.prod(layer.in_size) if backward else outputs)
     moves = (1 + 16 * planar) * layer.elements / LANES + 11 * splits * outputs * (layer.out_channels / LANES + groups)
-    return batch * (products + results + moves) + LAUNCH_CYCLES * (2 * planar + splits)
+    return batch * (products + results + moves) + waits + LAUNCH_CYCLES * (2 * planar + splits)
 
 
 def forward(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, layout: torch.memory_format) -> Tensor:

@@ -58,6 +58,20 @@ def slot_channels(job: Any, parity: int, group: int, first_slot: int, slots: int
     return group * job.out_per_group + local, min(slots, present)
 
 
+@inlined
+def _fold_rows(rows: Any, width: int) -> None:
+    """Interleave two rows of up to three vectors, in place."""
+    second, third = min(LANES, width - LANES), width - LANES
+    pairs = (
+        zip_lanes(load(rows, 0), load(rows, width)),
+        zip_lanes(load(rows, second), load(rows, width + second)),
+        zip_lanes(load(rows, third), load(rows, width + third)),
+    )
+    for v in range(width // LANES):
+        store(rows, 2 * v * LANES, pairs[v][0])
+        store(rows, (2 * v + 1) * LANES, pairs[v][1])
+
+
 @routine
 def pack_weights(
     job: Any, packed: Any, group: int, column: int, columns: int, width: int, start: int, depth: int
@@ -78,6 +92,8 @@ def pack_weights(
             (present, slot_step, job.parities * job.out_step),
             (inputs, input_step, job.in_step),
         )
+    for first in range(0, job.parities * job.taps * slab if job.fold == 2 else 0, 2 * width):
+        _fold_rows(at(packed, first), width)
 
 
 @routine
@@ -90,68 +106,70 @@ def pack_bias(job: Any, packed: Any, group: int, column: int, columns: int, widt
                 packed[parity * width + slot] = floats(job.bias)[channel + slot * job.parities]
 
 
+# In these loops the rows are innermost, because a row has too few vectors to pay for a loop of its own.
 @inlined
 def fetch(image: Any, offsets: Any, rows: int, count: int) -> None:
-    for row in range(rows):
-        for i in range(0, count, LINE):
+    for i in range(0, count, LINE):
+        for row in range(rows):
             prefetch(image, offsets[row] + i)
 
 
 @inlined
-def write_row(target: Any, sums: Any, extra: Any, columns: int) -> None:
-    whole = columns & -LANES
-    for i in range(0, whole, LANES):
-        store(target, i, add(load(sums, i), extra))
-    if whole < columns:
-        store_part(target, whole, add(load(sums, whole), extra), columns - whole)
+def write_rows(target: Any, offsets: Any, rows: int, sums: Any, extras: Any, columns: int) -> None:
+    width = (columns + LANES - 1) & -LANES
+    for i in range(0, columns, LANES):
+        for row in range(rows):
+            store_part(target, offsets[row] + i, add(load(sums, row * width + i), splat(extras[row])), columns - i)
 
 
 @inlined
-def _write_woven(target: Any, sums: Any, filler: Any, first: int, channels: int) -> None:
-    whole = channels & (-2 * LANES)
+def _write_woven(
+    target: Any, offsets: Any, rows: int, sums: Any, width: int, fillers: Any, first: int, count: int
+) -> None:
+    whole = count & (-2 * LANES)
     for i in range(0, whole, 2 * LANES):
-        value = load(sums, i >> 1)
-        low, high = zip_lanes(filler, value) if first else zip_lanes(value, filler)
-        store(target, i, low)
-        store(target, i + LANES, high)
-    if whole < channels:
-        weave(target, whole, load(sums, whole >> 1), filler, first, channels - whole)
+        for row in range(rows):
+            weave(target, offsets[row] + i, load(sums, row * width + (i >> 1)), splat(fillers[row]), first, 2 * LANES)
+    for row in range(rows if whole < count else 0):
+        value = load(sums, row * width + (whole >> 1))
+        weave(target, offsets[row] + whole, value, splat(fillers[row]), first, count - whole)
 
 
 @routine
-def _finish(job: Any, lattice: Any, offsets: Any, rows: int, sums: Any, group: int, column: int, columns: int) -> None:
-    """Write a tile out, with comb's uniform mapping or its gradient."""
-    width, mode, parity, centre = (columns + LANES - 1) & -LANES, job.mode, lattice[PARITY], lattice[CENTRE]
+def _finish(
+    job: Any, lattice: Any, offsets: Any, rows: int, sums: Any, extras: Any, group: int, column: int, columns: int
+) -> None:
+    """Write a tile out, with comb's uniform mapping or its gradient. `extras` is scratch for those, a value a row."""
+    mode, parity, centre, woven = job.mode, lattice[PARITY], lattice[CENTRE], job.parities == 2
     sources, targets, uniforms = offsets, at(offsets, job.most_rows), at(offsets, 2 * job.most_rows)
-    target, nothing = at(floats(job.target), group * job.target_per_group + column), float32(0)
+    target = at(floats(job.target), group * job.target_per_group + column)
     uniform, inputs, divisor = at(floats(job.uniform), group), job.depth, float32(job.divisor)
     centres = at(floats(job.source), group * inputs + centre)
-    if mode == FULL_INPUT:
+    if centre < 0 or not (mode == FULL_INPUT or woven or parity) or (mode == CELLS and column):
+        clear(extras, LINE)
+    elif mode == FULL_INPUT:
         for row in range(rows):
-            extra = uniform[uniforms[row]] / divisor if centre >= 0 else nothing
-            write_row(at(target, targets[row]), at(sums, row * width), splat(extra), columns)
-    elif mode == FULL_OUTPUT and job.parities == 2:
-        first, channels = first_channel(parity, group, job.out_per_group, 2), job.out_per_group - 2 * column
-        channels = min(channels, 2 * columns)
-        for row in range(rows):
-            mapping = sum_channels(at(centres, sources[row]), inputs) / divisor if centre >= 0 else nothing
-            _write_woven(at(target, targets[row] + column), at(sums, row * width), splat(mapping), first, channels)
-    elif mode == FULL_OUTPUT:  # the sums of an odd pixel are zero
-        for row in range(rows):
-            mapping = sum_channels(at(centres, sources[row]), inputs) / divisor if parity and centre >= 0 else nothing
-            write_row(at(target, targets[row]), at(sums, row * width), splat(mapping), columns)
+            extras[row] = uniform[uniforms[row]] / divisor
     else:
-        for row in range(rows if parity < job.parities else 0):
-            write_row(at(target, targets[row]), at(sums, row * width), splat(nothing), columns)
-        mapped = (job.parities == 2 or parity == 1) and centre >= 0
+        for row in range(rows):
+            extras[row] = sum_channels(at(centres, sources[row]), inputs) / divisor
+    if mode == FULL_OUTPUT and woven:
+        first, count = first_channel(parity, group, job.out_per_group, 2), job.out_per_group - 2 * column
+        width = (columns + LANES - 1) & -LANES
+        _write_woven(at(target, column), targets, rows, sums, width, extras, first, min(count, 2 * columns))
+        return
+    if mode == CELLS:
         for row in range(rows if column == 0 else 0):
-            uniform[uniforms[row]] = sum_channels(at(centres, sources[row]), inputs) / divisor if mapped else nothing
+            uniform[uniforms[row]] = extras[row]
+        clear(extras, LINE)
+    if mode != CELLS or parity < job.parities:  # uninterleaved, an odd pixel has no cell and its sums are zero
+        write_rows(target, targets, rows, sums, extras, columns)
 
 
 @kernel(
     "source target uniform weight bias mode out_step in_step tap_step table tap_table lattices batch groups "
     "out_per_group target_per_group parities taps divisor depth blocks columns panels chunks pieces tile_rows "
-    "ahead most_rows bias_at sums_at offsets_at"
+    "fold ahead most_rows bias_at extras_at sums_at offsets_at"
 )
 def convolve(job: Any, item: int, scratch: int) -> None:
     packed, offsets = floats(scratch), ints(scratch + 4 * job.offsets_at)
@@ -164,7 +182,8 @@ def convolve(job: Any, item: int, scratch: int) -> None:
     written = at(floats(job.target), group * job.target_per_group + spread * column)
     pack_bias(job, bias, group, column, columns, width)
     for block in range(job.blocks):
-        start, stop = share(job.depth, block, job.blocks)
+        start, stop = share(job.depth // job.fold, block, job.blocks)
+        start, stop = start * job.fold, stop * job.fold
         pack_weights(job, packed, group, column, columns, width, start, stop - start)
         source, sums, last = at(floats(job.source), group * job.depth + start), all_sums, block == job.blocks - 1
         for visit in range(job.pieces * job.lattices):
@@ -191,10 +210,21 @@ def convolve(job: Any, item: int, scratch: int) -> None:
                     fetch(written, at(tile_offsets, job.most_rows), rows, spread * columns)
                 initial, pitch = (sums, width) if block else (biases, 0)
                 multiply_over_taps(
-                    rows, vectors, sums, initial, pitch, source, tile_offsets, packed, taps, tap_count, stop - start
+                    rows,
+                    vectors,
+                    job.fold,
+                    sums,
+                    initial,
+                    pitch,
+                    source,
+                    tile_offsets,
+                    packed,
+                    taps,
+                    tap_count,
+                    stop - start,
                 )
                 if last:
-                    _finish(job, lattice, tile_offsets, rows, sums, group, column, columns)
+                    _finish(job, lattice, tile_offsets, rows, sums, at(packed, job.extras_at), group, column, columns)
                 tile_offsets = at(tile_offsets, rows)
                 if job.blocks > 1:  # partial sums wait for the next block
                     sums = at(sums, rows * width)

@@ -4,7 +4,7 @@ import functools
 
 from cnnbench_layers.kernels.numba.layer import Layer, ceil_div
 from cnnbench_layers.kernels.numba.target import LANES, UNIT
-from cnnbench_layers.kernels.numba.threads import Launch, balancing_factor, scratch_areas, threads_for
+from cnnbench_layers.kernels.numba.threads import LINE, Launch, balancing_factor, scratch_areas, threads_for
 from cnnbench_layers.kernels.numba.wide.convolve import CELLS, FULL_INPUT, FULL_OUTPUT, convolve
 from cnnbench_layers.kernels.numba.wide.correlate import correlate
 from cnnbench_layers.kernels.numba.wide.lattices import (
@@ -25,17 +25,22 @@ GRADIENT_BLOCK = 1024 * LANES
 # Pixels per item. Packing the weights costs as much as a few pixels, so this many make it negligible.
 CHUNK_PIXELS = 4096
 # Floats of source and target that all lattices visit in turn while they are in cache.
-PIECE = 4096 * LANES
+PIECE = 8192 * LANES
 # Floats per thread beyond which results are not expected in any cache, and are fetched while they are computed.
 CACHED = 2**20
 
 
-def cut_columns(columns: int) -> tuple[int, int, int]:
+def cut_columns(columns: int, fold: int = 1) -> tuple[int, int, int]:
     """The number of panels, the widest one's width in floats, and the tile height for it."""
-    vectors = ceil_div(columns, LANES)
-    panels = ceil_div(vectors, len(UNIT.tile_rows))
+    vectors, heights = ceil_div(columns, LANES), UNIT.tile_rows if fold == 1 else UNIT.folded_rows
+    panels = ceil_div(vectors, len(heights))
     widest = ceil_div(vectors, panels)
-    return panels, widest * LANES, UNIT.tile_rows[widest - 1]
+    return panels, widest * LANES, heights[widest - 1]
+
+
+def fold_for(depth: int, columns: int) -> int:
+    fits = 0 < columns % LANES <= LANES // 2 and columns < len(UNIT.folded_rows) * LANES
+    return 2 if fits and depth % 2 == 0 else 1
 
 
 def common_fields(layer: Layer, lattices: Lattices, batch: int, planar_weight: bool) -> dict[str, int]:
@@ -55,15 +60,16 @@ def common_fields(layer: Layer, lattices: Lattices, batch: int, planar_weight: b
 def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, available: int) -> Launch:
     groups, threads, backward = layer.spec.groups, threads_for(layer.work(batch), available), mode == FULL_INPUT
     depth, columns = (slots(layer), layer.in_per_group) if backward else (layer.in_per_group, slots(layer))
-    panels, width, tile_rows = cut_columns(columns)
-    blocks = min(depth, ceil_div(layer.taps * depth * width, WEIGHT_BLOCK))
+    fold = fold_for(depth, columns)
+    panels, width, tile_rows = cut_columns(columns, fold)
+    blocks = min(depth // fold, ceil_div(layer.taps * depth * width, WEIGHT_BLOCK))
     lattices = input_lattices(layer) if backward else output_lattices(layer, mode == CELLS, depth * (blocks == 1))
     pixels = batch * lattices.table[:, ROWS] * lattices.table[:, COLS]
     chunks = ceil_div(int(pixels.sum()), CHUNK_PIXELS)
     # Where panels differ in width, each thread gets all the panels of its chunks.
     step = balancing_factor(1 if ceil_div(columns, LANES) % panels else groups * panels, threads)
     chunks = ceil_div(chunks, step) * step
-    packed = layer.parities * layer.taps * ceil_div(depth, blocks) * width
+    packed = layer.parities * layer.taps * ceil_div(depth, fold * blocks) * fold * width
     moved = int(pixels.sum()) * (depth + layer.parities * width)
     in_pieces = blocks == 1 and 2 * packed <= WEIGHT_BLOCK
     pieces = ceil_div(moved, chunks * PIECE) if in_pieces else 1
@@ -74,6 +80,7 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
         chunks * groups * panels,
         owners=lattices,
         mode=mode,
+        fold=fold,
         ahead=0 if cached or not in_pieces else batch * int(lattices.table[0, SOURCE + 1]) // (chunks * pieces),
         target_per_group=layer.out_per_group if mode == FULL_OUTPUT else columns,
         divisor=layer.spec.divisor,
@@ -89,6 +96,7 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
         **scratch_areas(
             packed=packed,
             bias=2 * width,
+            extras=LINE,
             sums=(int(piece_rows.sum()) if blocks > 1 else tile_rows) * width,
             offsets=2 * 3 * int(piece_rows.max()),
         ),

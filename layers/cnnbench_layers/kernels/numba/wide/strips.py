@@ -10,9 +10,16 @@ from typing import Any
 from cnnbench_layers.kernels.numba.copying import clear
 from cnnbench_layers.kernels.numba.layer import Layer, ceil_div
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import Launch, kernel, routine, scratch_areas, threads_for
-from cnnbench_layers.kernels.numba.vector import at, floats, ints, splat
-from cnnbench_layers.kernels.numba.wide.convolve import FULL_OUTPUT, fetch, pack_bias, pack_weights, panel_of, write_row
+from cnnbench_layers.kernels.numba.threads import LINE, Launch, kernel, routine, scratch_areas, threads_for
+from cnnbench_layers.kernels.numba.vector import at, floats, ints
+from cnnbench_layers.kernels.numba.wide.convolve import (
+    FULL_OUTPUT,
+    fetch,
+    pack_bias,
+    pack_weights,
+    panel_of,
+    write_rows,
+)
 from cnnbench_layers.kernels.numba.wide.lattices import (
     COLS,
     FIRST_TAP,
@@ -26,7 +33,14 @@ from cnnbench_layers.kernels.numba.wide.lattices import (
     line_lattices,
     list_offsets,
 )
-from cnnbench_layers.kernels.numba.wide.plans import CACHED, CHUNK_PIXELS, WEIGHT_BLOCK, common_fields, cut_columns
+from cnnbench_layers.kernels.numba.wide.plans import (
+    CACHED,
+    CHUNK_PIXELS,
+    WEIGHT_BLOCK,
+    common_fields,
+    cut_columns,
+    fold_for,
+)
 from cnnbench_layers.kernels.numba.wide.tiles import multiply_along_ring, multiply_over_taps
 
 LONGEST_SPAN = 32  # of the second pass, which sets the ring's size
@@ -59,10 +73,9 @@ def _walk(job: Any, scratch: Any, lattice: Any, offsets: Any, rows: int, group: 
             fetch(at(source, job.ahead), offsets, rows, depth)
             fetch(at(target, job.target_step), targets, rows * finishes, columns)
             fetch(at(between, job.between_step), betweens, rows * (job.between != 0), columns)
-        multiply_over_taps(rows, vectors, tile, bias, 0, source, offsets, scratch, taps, tap_count, depth)
+        multiply_over_taps(rows, vectors, job.fold, tile, bias, 0, source, offsets, scratch, taps, tap_count, depth)
         if job.between:
-            for row in range(rows):
-                write_row(at(between, betweens[row]), at(tile, row * width), splat(0.0), columns)
+            write_rows(between, betweens, rows, tile, at(scratch, job.zeros_at), columns)
             between = at(between, job.between_step)
         if finishes:
             multiply_along_ring(
@@ -74,8 +87,8 @@ def _walk(job: Any, scratch: Any, lattice: Any, offsets: Any, rows: int, group: 
 @kernel(
     "source target between weight bias second_weight second_bias mode out_step in_step tap_step table tap_table "
     "lattices batch groups out_per_group parities taps depth panels chunks tile_rows second_taps stride dilation span "
-    "mask before length positions source_step target_step between_step fetches ahead bias_at second_at ring_at "
-    "offsets_at"
+    "mask before length positions source_step target_step between_step fetches ahead fold bias_at zeros_at "
+    "second_at ring_at offsets_at"
 )
 def separable(job: Any, item: int, address: int) -> None:
     scratch, offsets = floats(address), ints(address + 4 * job.offsets_at)
@@ -85,6 +98,7 @@ def separable(job: Any, item: int, address: int) -> None:
     width = vectors * LANES
     pack_weights(job, scratch, group, column, columns, width, 0, job.depth)
     pack_bias(job, at(scratch, job.bias_at), group, column, columns, width)
+    clear(at(scratch, job.zeros_at), LINE)
     _pack_second(job, at(scratch, job.second_at), group * job.out_per_group + column, columns, width)
     for index in range(job.lattices):
         lattice = at(ints(job.table), index * WIDTH)
@@ -102,11 +116,8 @@ def separable(job: Any, item: int, address: int) -> None:
 @functools.lru_cache(256)
 def strips_plan(first: Layer, second: Layer, along: int, batch: int, planar: bool, available: int) -> Launch | None:
     """None where the weights or the ring are too large, or there are too few strips to share out."""
-    (panels, width, tile_rows), axis, depth = (
-        cut_columns(first.out_per_group),
-        second.spec.axes[along],
-        first.in_per_group,
-    )
+    axis, depth, fold = second.spec.axes[along], first.in_per_group, fold_for(first.in_per_group, first.out_per_group)
+    panels, width, tile_rows = cut_columns(first.out_per_group, fold)
     lattices, threads = line_lattices(first, second, along), threads_for(first.work(batch), available)
     strips = int((-(batch * lattices.table[:, ROWS] * lattices.table[:, COLS] // -tile_rows)).sum())
     columns, packed = first.spec.groups * panels, first.taps * depth * width
@@ -127,6 +138,7 @@ def strips_plan(first: Layer, second: Layer, along: int, batch: int, planar: boo
         owners=lattices,
         mode=FULL_OUTPUT,
         depth=depth,
+        fold=fold,
         panels=panels,
         chunks=chunks,
         tile_rows=tile_rows,
@@ -147,6 +159,7 @@ def strips_plan(first: Layer, second: Layer, along: int, batch: int, planar: boo
         **scratch_areas(
             packed=packed,
             bias=2 * width,
+            zeros=LINE,
             second=(1 + axis.kernel) * width,
             ring=ring * tile_rows * width,
             offsets=2 * 3 * tile_rows,

@@ -2,6 +2,8 @@
 
 A tile is `rows` by `vectors` vectors. Each step loads one packed row of B and broadcasts one element of A
 per tile row. Every height is generated, so a ragged edge wastes no arithmetic.
+
+A folded tile takes two steps at once, in neighbouring lanes, so that half a vector of columns costs half as much.
 """
 
 import functools
@@ -13,9 +15,10 @@ from numba import types
 from numba.core import cgutils
 
 from cnnbench_layers.kernels.numba.target import LANES, UNIT
-from cnnbench_layers.kernels.numba.variants import dispatch, read_row
+from cnnbench_layers.kernels.numba.variants import Shape, dispatch, read_row
 from cnnbench_layers.kernels.numba.vector import (
     I64,
+    VECTOR,
     Floats,
     Int,
     Ints,
@@ -24,45 +27,61 @@ from cnnbench_layers.kernels.numba.vector import (
     load,
     prefetch,
     splat,
+    splat_pair,
     store,
     store_part,
+    unzip_lanes,
 )
 
-SHAPES = [(rows, vectors) for vectors, tallest in enumerate(UNIT.tile_rows, 1) for rows in range(1, tallest + 1)]
+
+def _shapes(heights: Sequence[int], *more: int) -> list[Shape]:
+    return [(rows, vectors, *more) for vectors, tallest in enumerate(heights, 1) for rows in range(1, tallest + 1)]
+
+
 # step(addresses of one element of A per row, address of the row of B)
 Step = Callable[[Sequence[Any], Any], None]
 
 
-def _tile(loops: Callable[..., None], builder: ir.IRBuilder, rows: int, vectors: int, *values: Any) -> None:
+def _tile(loops: Callable[..., None], builder: ir.IRBuilder, rows: int, vectors: int, fold: int, *values: Any) -> None:
     out, start, start_pitch, *operands = values
-    firsts = [builder.gep(start, [builder.mul(start_pitch, I64(row))]) for row in range(rows)]
-    initial = [load.emit(builder, first, I64(v * LANES)) for first in firsts for v in range(vectors)]
-    sums = [cgutils.alloca_once_value(builder, value) for value in initial]
+    count, zero = fold * (vectors - 1) + 1, VECTOR(None)
+
+    def initial(row: int, v: int) -> Any:
+        return load.emit(builder, start, builder.add(builder.mul(start_pitch, I64(row)), I64(v * LANES)))
 
     def step(a_elements: Sequence[Any], b_row: Any) -> None:
-        columns = [load.emit(builder, b_row, I64(v * LANES)) for v in range(vectors)]
-        for row, element in enumerate(a_elements):
-            factor = splat.emit(builder, builder.load(element))
-            for column, slot in zip(columns, sums[row * vectors :], strict=False):
+        columns = [load.emit(builder, b_row, I64(v * LANES)) for v in range(count)]
+        for element, slots in zip(a_elements, sums, strict=True):
+            factor = splat.emit(builder, builder.load(element)) if fold == 1 else splat_pair(builder, element)
+            for column, slot in zip(columns, slots, strict=True):
                 builder.store(fma.emit(builder, factor, column, builder.load(slot)), slot)
 
-    loops(builder, step, rows, I64(vectors * LANES), *operands)
-    for i, slot in enumerate(sums):
-        store.emit(builder, out, I64(i * LANES), builder.load(slot))
+    sums = [
+        [cgutils.alloca_once_value(builder, initial(row, v) if fold == 1 else zero) for v in range(count)]
+        for row in range(rows)
+    ]
+    loops(builder, step, rows, I64(vectors * LANES), I64(fold), *operands)
+    for row, slots in enumerate(sums):
+        found = [*map(builder.load, slots), zero]
+        for v in range(vectors):
+            value = found[v]
+            if fold == 2:
+                value = builder.fadd(builder.fadd(*unzip_lanes.emit(builder, *found[2 * v :][:2])), initial(row, v))
+            store.emit(builder, out, I64((row * vectors + v) * LANES), value)
 
 
-def _over_taps(builder: ir.IRBuilder, step: Step, rows: int, width: Any, *operands: Any) -> None:
+def _over_taps(builder: ir.IRBuilder, step: Step, rows: int, width: Any, fold: Any, *operands: Any) -> None:
     a, pixels, b, taps, tap_count, depth = operands
     with cgutils.for_range(builder, tap_count) as tap:
         shift, slab, joined = read_row(builder, taps, tap.index, 3)
         starts = [builder.gep(a, [builder.add(pixel, shift)]) for pixel in read_row(builder, pixels, I64(0), rows)]
         weights = builder.gep(b, [builder.mul(slab, builder.mul(depth, width))])
-        with cgutils.for_range(builder, builder.mul(joined, depth)) as channel:
-            elements = [builder.gep(start, [channel.index]) for start in starts]
-            step(elements, builder.gep(weights, [builder.mul(channel.index, width)]))
+        with cgutils.for_range_slice(builder, I64(0), builder.mul(joined, depth), fold) as (channel, _):
+            elements = [builder.gep(start, [channel]) for start in starts]
+            step(elements, builder.gep(weights, [builder.mul(channel, width)]))
 
 
-def _over_pixels(builder: ir.IRBuilder, step: Step, rows: int, width: Any, *operands: Any) -> None:
+def _over_pixels(builder: ir.IRBuilder, step: Step, rows: int, width: Any, fold: Any, *operands: Any) -> None:
     a, pixels, b, runs, run_count, ahead = operands
     with cgutils.for_range(builder, run_count) as run:
         shift, start, stop = read_row(builder, runs, run.index, 3)
@@ -100,16 +119,18 @@ def multiply_along_ring(builder: ir.IRBuilder, *values: Any) -> None:
 
     target[offsets[r]] = weights[0] + sum over taps of weights[1 + tap] * ring[(first + tap * dilation) & mask][r]
     """
-    dispatch(builder, _along_ring, SHAPES, values)
+    dispatch(builder, _along_ring, _shapes(UNIT.tile_rows), values)
 
 
-@instruction(types.void(Int, Int, Floats, Floats, Int, Floats, Ints, Floats, Ints, Int, Int))
+@instruction(types.void(Int, Int, Int, Floats, Floats, Int, Floats, Ints, Floats, Ints, Int, Int))
 def multiply_over_taps(builder: ir.IRBuilder, *values: Any) -> None:
-    """(rows, vectors, out, start, start_pitch, a, pixels, b, taps, tap_count, depth)
+    """(rows, vectors, fold, out, start, start_pitch, a, pixels, b, taps, tap_count, depth)
 
     out[r] = start[r] + sum over (shift, slab, n) in taps and k < n * depth of a[pixels[r] + shift + k] * b[slab, k]
     """
-    dispatch(builder, functools.partial(_tile, _over_taps), SHAPES, values)
+    dispatch(
+        builder, functools.partial(_tile, _over_taps), _shapes(UNIT.tile_rows, 1) + _shapes(UNIT.folded_rows, 2), values
+    )
 
 
 @instruction(types.void(Int, Int, Floats, Floats, Int, Floats, Ints, Floats, Ints, Int, Int))
@@ -118,4 +139,6 @@ def multiply_over_pixels(builder: ir.IRBuilder, *values: Any) -> None:
 
     out[r] = start[r] + sum over (shift, first, stop) in runs and first <= k < stop of a[pixels[k] + shift + r] * b[k]
     """
-    dispatch(builder, functools.partial(_tile, _over_pixels), SHAPES, values)
+    dispatch(
+        builder, functools.partial(_tile, _over_pixels), _shapes(UNIT.tile_rows, 1), (*values[:2], I64(1), *values[2:])
+    )
