@@ -8,7 +8,6 @@ from torch import Tensor
 from cnnbench_layers.kernels.numba.copying import in_format
 from cnnbench_layers.kernels.numba.depthwise.plans import plan
 from cnnbench_layers.kernels.numba.depthwise.rows import convolve, correlate
-from cnnbench_layers.kernels.numba.depthwise.tiles import BLOCK
 from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, ceil_div
 from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image, weight_gradients
 from cnnbench_layers.kernels.numba.target import LANES
@@ -21,7 +20,7 @@ def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: in
     if not layer.in_channels == layer.out_channels == layer.spec.groups:
         return math.inf
     targets = math.prod(layer.in_size if pass_kind == INPUT_GRADIENT else layer.out_size)
-    products = ceil_div(layer.in_channels, BLOCK) * (2 * layer.products + 12 * targets)
+    products = (ceil_div(layer.in_channels, LANES) + 0.5) * (0.9 * layer.products + 5 * targets)
     return batch * (products + (14 * planar - 1) * layer.elements / LANES) + 2 * planar * LAUNCH_CYCLES
 
 

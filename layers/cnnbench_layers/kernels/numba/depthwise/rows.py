@@ -37,6 +37,12 @@ def _lane(job: Any, channel: int) -> int:
 
 
 @inlined
+def _is_folded(job: Any, channel: int) -> bool:
+    """A last block of one vector has its channels twice."""
+    return job.channels % BLOCK <= LANES and job.channels & -BLOCK <= channel < job.channels
+
+
+@inlined
 def _clear_packed(job: Any, packed: Any) -> None:
     clear(packed, (job.channels + BLOCK - 1) // BLOCK * BLOCK * (job.taps + EXTRA_SLABS))
 
@@ -83,8 +89,10 @@ def convolve(job: Any, item: int, scratch: int) -> None:
     _clear_packed(job, packed)
     for first in range(0, (job.channels + BLOCK - 1) & -BLOCK, LANES):
         store(packed, first * (taps + EXTRA_SLABS) + (taps + ONES) * LANES, splat(1.0))
-    for channel in range(job.channels):
-        lane = at(packed, _lane(job, channel))
+    for place in range((job.channels + BLOCK - 1) & -BLOCK):
+        channel, lane = place - LANES * _is_folded(job, place - LANES), at(packed, _lane(job, place))
+        if channel >= job.channels:
+            continue
         for tap in range(taps):
             lane[tap * LANES] = weight[channel * taps + tap]
         if job.bias:
@@ -101,6 +109,9 @@ def correlate(job: Any, item: int, scratch: int) -> None:
     weight, bias = at(floats(job.weight), item * job.channels * taps), at(floats(job.bias), item * job.channels)
     for channel in range(job.channels):
         lane = at(sums, _lane(job, channel))
+        if _is_folded(job, channel):
+            for slab in range(0, (taps + EXTRA_SLABS) * LANES, LANES):
+                lane[slab] += sums[_lane(job, channel + LANES) + slab]
         for tap in range(taps):
             weight[channel * taps + tap] = lane[tap * LANES]
         bias[channel] = lane[(taps + BIAS) * LANES]

@@ -14,10 +14,12 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from cnnbench_layers.kernels.numba.layer import ceil_div
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.variants import dispatch, read_row
 from cnnbench_layers.kernels.numba.vector import (
     I64,
+    VECTOR,
     Floats,
     Int,
     Ints,
@@ -44,38 +46,46 @@ LIST_WIDTH = 2 + len(CHAINS)
 
 
 class _Block(NamedTuple):
-    """One block of channels in a tile. A ragged block has `masks`."""
+    """One block of channels in a tile. A place is the addresses of a block's two vectors, or of its only one."""
 
     builder: ir.IRBuilder
     woven: int
-    masks: list[Any] | None
+    masks: list[Any] | None  # if the block is ragged
     sources: list[Any]  # by pixel, with a few more for chains
     targets: list[Any]
+    folded: bool  # its second vector is the same channels in the second half of the pixels
     packed: list[Any]  # by half
 
-    def _vector(self, pixel: Any, v: int) -> Any:
-        if self.masks:
-            return masked_load(self.builder, pixel, I64(v * LANES), self.masks[v])
-        return load.emit(self.builder, pixel, I64(v * LANES))
+    def places(self, pixels: list[Any], chain: int = 1) -> list[list[Any]]:
+        pixels, step = pixels[: len(self.targets) + chain - 1], ceil_div(len(self.targets), 2)
+        if self.folded:
+            return [pixels[first::step][:2] for first in range(step + chain - 1)]
+        return [[pixel, self.builder.gep(pixel, [I64(LANES)])] for pixel in pixels]
 
-    def half(self, pixel: Any, half: int) -> Any:
-        if self.woven:
-            return unzip_quads(self.builder, self._vector(pixel, 0), self._vector(pixel, 1), half)
-        return self._vector(pixel, half)
-
-    def write(self, pixel: Any, halves: list[Any]) -> None:
-        for v, value in enumerate(zip_quads(self.builder, *halves) if self.woven else halves):
+    def half(self, place: list[Any], half: int, shift: Any = None) -> Any:
+        def vector(v: int) -> Any:
+            if v == len(place):
+                return VECTOR(None)
             if self.masks:
-                masked_store(self.builder, pixel, I64(v * LANES), value, self.masks[v])
+                return masked_load(self.builder, place[v], shift or I64(0), self.masks[v])
+            return load.emit(self.builder, place[v], shift or I64(0))
+
+        return unzip_quads(self.builder, vector(0), vector(1), half) if self.woven else vector(half)
+
+    def write(self, place: list[Any], halves: list[Any]) -> None:
+        values = zip_quads(self.builder, *halves) if self.woven else halves
+        for v, address in enumerate(place):
+            if self.masks:
+                masked_store(self.builder, address, I64(0), values[v], self.masks[v])
             else:
-                store.emit(self.builder, pixel, I64(v * LANES), value)
+                store.emit(self.builder, address, I64(0), values[v])
 
     def products(self, half: int, shift: Any, chain: int) -> Iterator[tuple[int, int, Any]]:
-        """The pixel, the tap of the chain, and the source's value for each product."""
-        rows = len(self.targets)
-        for index, pixel in enumerate(self.sources[: rows + chain - 1]):
-            value = self.half(self.builder.gep(pixel, [shift]), half)
-            yield from ((index - tap, tap, value) for tap in range(chain) if 0 <= index - tap < rows)
+        """The target's place, the tap of the chain, and the source's value for each product."""
+        places = self.places(self.sources, chain)
+        for index, place in enumerate(places):
+            value = self.half(place, half, shift)
+            yield from ((index - tap, tap, value) for tap in range(chain) if 0 <= index - tap <= len(places) - chain)
 
 
 def _chains(builder: ir.IRBuilder, rows: int, taps: Any, first: Any, *counts: Any) -> Iterator[list[Any]]:
@@ -93,7 +103,7 @@ def _convolve(builder: ir.IRBuilder, blocks: list[_Block], phases: Any) -> None:
     for halves, initial, chains in phases:
         for (number, block), half in itertools.product(enumerate(blocks), halves):
             start = load.emit(builder, block.packed[half], initial)
-            sums[number, half] = [cgutils.alloca_once_value(builder, start) for _ in block.targets]
+            sums[number, half] = [cgutils.alloca_once_value(builder, start) for _ in block.places(block.targets)]
         for shift, *slabs in chains:
             for (number, block), half in itertools.product(enumerate(blocks), halves):
                 weights = [load.emit(builder, block.packed[half], slab) for slab in slabs]
@@ -101,14 +111,16 @@ def _convolve(builder: ir.IRBuilder, blocks: list[_Block], phases: Any) -> None:
                     slot = sums[number, half][row]
                     builder.store(fma.emit(builder, weights[tap], value, builder.load(slot)), slot)
     for number, block in enumerate(blocks):
-        for row, target in enumerate(block.targets):
+        for row, target in enumerate(block.places(block.targets)):
             block.write(target, [builder.load(sums[number, half][row]) for half in (0, 1)])
 
 
 def _correlate(builder: ir.IRBuilder, blocks: list[_Block], phases: Any) -> None:
     for halves, initial, chains in phases:
         parts = [
-            (block, half, [block.half(target, half) for target in block.targets]) for block in blocks for half in halves
+            (block, half, [block.half(target, half) for target in block.places(block.targets)])
+            for block in blocks
+            for half in halves
         ]
         for block, half, grads in parts:
             total = functools.reduce(functools.partial(add.emit, builder), grads)
@@ -127,18 +139,19 @@ def _tile(each: Callable[..., None], builder: ir.IRBuilder, rows: int, woven: in
     source, source_step, source_ahead, target, target_step, target_ahead, packed, slabs, lists, taps, channels = values
     builder.function.attributes.add("optsize")  # the loops are too short to gain from unrolling
 
-    def block_at(channel: Any, ragged: bool) -> _Block:
+    def block_at(channel: Any, ragged: bool = False, folded: bool = False) -> _Block:
         def pixels(image: Any, step: Any, count: int) -> list[Any]:
             return [builder.gep(image, [builder.add(channel, builder.mul(step, I64(row)))]) for row in range(count)]
 
         halves = [builder.add(channel, I64(half * LANES)) for half in (0, 1)]
-        masks = [first_lanes(builder, builder.sub(channels, first)) for first in halves] if ragged else None
+        firsts = [channel, channel] if folded else halves
+        masks = [first_lanes(builder, builder.sub(channels, first)) for first in firsts] if ragged else None
         sources, targets = pixels(source, source_step, rows + CHAINS[0] - 1), pixels(target, target_step, rows)
         for tile, ahead in ((sources[:rows], source_ahead), (targets, target_ahead)):
-            for pixel, v in itertools.product(tile, (0, 1)):
+            for pixel, v in itertools.product(tile, range(2 - folded)):
                 prefetch.emit(builder, builder.gep(pixel, [ahead]), I64(v * LANES))
         weights = [builder.gep(packed, [builder.mul(first, slabs)]) for first in halves]
-        return _Block(builder, woven, masks, sources, targets, weights)
+        return _Block(builder, woven, masks, sources, targets, folded, weights)
 
     def phases() -> Iterator[tuple[list[int], Any, Iterator[list[Any]]]]:
         for number, halves in enumerate([[0], [1]] if woven else [[0, 1]]):
@@ -146,16 +159,16 @@ def _tile(each: Callable[..., None], builder: ir.IRBuilder, rows: int, woven: in
             yield halves, initial, _chains(builder, rows, taps, *chains)
 
     # A short tile takes several blocks at once, so that it does not wait for each of its few sums.
-    start, counts = I64(0), [count for count in (4, 3, 2) if rows < SHORTEST_CHAINED and count * rows <= TALLEST]
-    for count, ragged in [*((count, False) for count in counts), (1, False), (1, True)]:
-        stop = (
-            channels
-            if ragged
-            else builder.sub(channels, builder.urem(builder.sub(channels, start), I64(count * BLOCK)))
-        )
+    start = I64(0)
+    for count in [*(count for count in (4, 3, 2) if rows < SHORTEST_CHAINED and count * rows <= TALLEST), 1]:
+        stop = builder.sub(channels, builder.urem(builder.sub(channels, start), I64(count * BLOCK)))
         with cgutils.for_range_slice(builder, start, stop, I64(count * BLOCK)) as (channel, _):
-            each(builder, [block_at(builder.add(channel, I64(n * BLOCK)), ragged) for n in range(count)], phases())
+            each(builder, [block_at(builder.add(channel, I64(n * BLOCK))) for n in range(count)], phases())
         start = stop
+    vectors_left = builder.udiv(builder.sub(builder.add(channels, I64(LANES - 1)), start), I64(LANES))
+    for vectors in (1, 2):
+        with builder.if_then(builder.icmp_signed("==", vectors_left, I64(vectors))):
+            each(builder, [block_at(start, ragged=True, folded=vectors == 1)], phases())
 
 
 # (rows, woven, then the source and the target with the step between pixels and how far ahead to prefetch,

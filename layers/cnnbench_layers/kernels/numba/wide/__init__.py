@@ -24,7 +24,10 @@ def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: in
     backward, groups, outputs = pass_kind == INPUT_GRADIENT, layer.spec.groups, math.prod(layer.out_size)
     depth, columns = (slots(layer), layer.in_per_group) if backward else (layer.in_per_group, slots(layer))
     vectors, correlates = ceil_div(columns, LANES), pass_kind == WEIGHT_GRADIENT
-    fold, splits = 1 if correlates else fold_for(depth, columns), layer.spec.is_comb and (planar or pass_kind != FORWARD)
+    fold, splits = (
+        1 if correlates else fold_for(depth, columns),
+        layer.spec.is_comb and (planar or pass_kind != FORWARD),
+    )
     steps = depth / fold * layer.parities / layer.period
     step_cycles = max(0.52 * (fold * (vectors - 1) + 1), 0.8 if correlates else 0.62)
     products = groups * layer.products * (steps * step_cycles + vectors / 4 + 0.5)
