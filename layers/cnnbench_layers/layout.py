@@ -12,8 +12,10 @@ def is_channels_last(tensor: Tensor) -> bool:
     """Whether channels are the innermost axis and, where sizes of 1 leave it open, were meant to be."""
     _, channels, height, width = tensor.shape
     _, channel_step, row_step, col_step = tensor.stride()
-    if channels == 1 or height * width == 1:
+    if height * width == 1:
         return False  # both layouts are the same bytes
+    if channels == 1:
+        return channel_step == 1
     return channel_step < (col_step if width > 1 else row_step) and channel_step != 0
 
 

@@ -60,6 +60,19 @@ def test_inductor_keeps_the_kernels_layouts(model, x):
         torch.testing.assert_close(torch.compile(head, fullgraph=True)(x), head(x))
 
 
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_one_input_channel_gives_the_layout_that_conv2d_does(memory_format):
+    kinds = cnnbench_layers.CombConv2d, cnnbench_layers.SpatialSeparableConv2d, nn.Conv2d
+    layers, x = [kind(1, 8, 3).to(memory_format=memory_format) for kind in kinds], torch.randn(2, 3, 9, 9)
+
+    def outputs(x):
+        return [layer(x.mean(1, keepdim=True)) for layer in layers]
+
+    with torch.no_grad():
+        assert len({y.stride() for y in outputs(x)}) == 1
+        torch.testing.assert_close(torch.compile(outputs, fullgraph=True)(x), outputs(x))
+
+
 def test_export_holds_only_stock_operators(model, x):
     program = torch.export.export(model.eval(), (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
     assert "ops.cnnbench" not in program.graph_module.code
