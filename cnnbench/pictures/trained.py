@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import pydantic
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +15,10 @@ from cnnbench.train import checkpoints
 from cnnbench.train.batches import Images
 
 MOST_NETWORKS = 8
+LARGEST_SIDE = 2048
+_TYPED = pydantic.TypeAdapter(
+    list[checkpoints.Checkpoint], config={"arbitrary_types_allowed": True, "revalidate_instances": "always"}
+)
 
 
 @dataclass(frozen=True)
@@ -63,11 +68,26 @@ def _in_folder(folder: Path) -> list[Path]:
     return [first[name] for name in sorted(first, key=lambda name: ("standard" not in name, name))]
 
 
+def _checked(path: Path) -> checkpoints.Checkpoint:
+    """Training compares a checkpoint's folder with its own settings. Here the file's word is all there is."""
+    try:
+        (checkpoint,) = _TYPED.validate_python([checkpoints.load(path)])
+    except pydantic.ValidationError as error:
+        raise BadInput(f"{path} is damaged at {'.'.join(map(str, error.errors()[0]['loc'][1:]))}.") from error
+    (channels, *sides), scaling = checkpoint.data.shape, checkpoint.scaling
+    scaled = len(scaling.scale) == len(scaling.shift) in (1, channels)
+    if not scaled or len(checkpoint.class_names) != checkpoint.data.classes or min(sides) < 1:
+        raise BadInput(f"{path} is damaged: its classes or its scaling do not fit its data. Train it again.")
+    if max(sides) > LARGEST_SIDE:
+        raise BadInput(f"{path} takes images of {max(sides):,} pixels a side. Pictures show up to {LARGEST_SIDE:,}.")
+    return checkpoint
+
+
 def _load(path: Path) -> Trained:
-    checkpoint = checkpoints.load(path)
+    checkpoint = _checked(path)
     try:
         model = checkpoint.model().requires_grad_(False)
-    except (RuntimeError, LookupError, ValueError, TypeError) as error:
+    except (RuntimeError, LookupError, ValueError, TypeError, ArithmeticError, AssertionError) as error:
         raise BadInput(f"{path} is damaged: its weights do not fit its network. Train it again.") from error
     for module in model.modules():
         if hasattr(module, "impl"):

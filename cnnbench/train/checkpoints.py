@@ -1,6 +1,8 @@
 """The checkpoint format: tensors and plain values only, so that it loads with `weights_only=True`."""
 
 import dataclasses
+import warnings
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,9 +39,18 @@ class Checkpoint:
                 f"This checkpoint is of {self.network.model}, converted. Build that model yourself, and load the "
                 "checkpoint's 'model' entry into it."
             )
-        model = models.build(self.network, self.data.shape, self.data.classes)
-        model.load_state_dict(self.state["model"])
+        described, weights = (self.network, self.data.shape, self.data.classes), self.state["model"]
+        # The description is believed only as far as the weights bear it out, since building it takes memory.
+        depth = self.network.depth or 0
+        if depth > len(weights) or _shapes(models.skeleton(*described).state_dict()) != _shapes(weights):
+            raise ValueError("the checkpoint's weights do not fit its network")
+        model = models.build(*described)
+        model.load_state_dict(weights)
         return model.eval()
+
+
+def _shapes(state: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in state.items()}
 
 
 def save(checkpoint: Checkpoint, path: Path) -> None:
@@ -53,16 +64,30 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
             raise Failure(f"Could not write {path}. Is the disk full? Earlier epochs are kept.") from error
 
 
+def _unpacked(path: Path) -> Any:
+    """torch checks neither the sizes that its archive claims nor its checksums, and would load altered weights."""
+    with zipfile.ZipFile(path) as archive:
+        if sum(member.file_size for member in archive.infolist()) > path.stat().st_size or archive.testzip():
+            raise zipfile.BadZipFile
+    with warnings.catch_warnings(action="ignore"):  # of odd pickles, which load or are refused anyway
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
 def load(path: Path) -> Checkpoint:
+    if not path.is_file():
+        raise BadInput(f"Cannot read {path}: there is no such file.")
     try:
-        content: Any = torch.load(path, map_location="cpu", weights_only=True)
-    except FileNotFoundError as error:
-        raise BadInput(f"Cannot read {path}: there is no such file.") from error
+        content = _unpacked(path)
+    except PermissionError as error:
+        raise BadInput(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:  # torch raises half a dozen kinds, depending on where the damage is
-        raise BadInput(f"{path} is damaged or is not a checkpoint ({type(error).__name__}).") from error
+        raise BadInput(
+            f"{path} is damaged or is not a checkpoint ({type(error).__name__}). "
+            "If it is one, delete it and train again with --resume."
+        ) from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise BadInput(f"{path} is not a cnnbench checkpoint. `cnnbench train` writes them.")
-    if content.get("version") != VERSION:
+    if not isinstance(content.get("version"), int) or content["version"] != VERSION:
         raise BadInput(
             f"{path} has format version {content.get('version')!r}, and this cnnbench reads version {VERSION}. "
             "Upgrade cnnbench."
@@ -77,5 +102,5 @@ def load(path: Path) -> Checkpoint:
             Run(**content["run"] | {"history": [Epoch(**epoch) for epoch in content["run"]["history"]]}),
             {part: content[part] for part in ("model", "momentum")},
         )
-    except (KeyError, TypeError) as error:
+    except (LookupError, TypeError) as error:
         raise BadInput(f"{path} is damaged: {error!r}.") from error

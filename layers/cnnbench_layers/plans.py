@@ -3,10 +3,10 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 FORMAT = "cnnbench-plan"
 VERSION = 1
+LARGEST_FILE = 2**24
 
 
 def plan_text(layers: Mapping[str, str], **about: str) -> str:
@@ -15,8 +15,12 @@ def plan_text(layers: Mapping[str, str], **about: str) -> str:
 
 
 def read_plan(path: str | os.PathLike[str]) -> dict[str, str]:
+    with open(path, "rb") as file:
+        text = file.read(LARGEST_FILE + 1)
+    if len(text) > LARGEST_FILE:
+        raise ValueError(f"{path} is too large to be a plan; `cnnbench model --plan FILE` writes one")
     try:
-        content = json.loads(Path(path).read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged or is not JSON: {error}") from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
