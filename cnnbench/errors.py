@@ -1,4 +1,23 @@
-"""Errors that reach the user as one message, with no traceback."""
+"""What reaches the user on standard error: notes, and errors as one message with no traceback."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import TextIO
+
+
+def write_now(text: str, stream: TextIO) -> None:
+    """A stream that fails is given up, or Python would try it again on exit and change the exit status."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise
+
+
+def note(text: str) -> None:
+    with suppress(OSError):  # a closed pipe or a full log must not cost the results
+        write_now(f"{text}\n", sys.stderr)
 
 
 class Failure(Exception):

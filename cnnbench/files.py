@@ -11,6 +11,11 @@ from cnnbench.errors import BadInput, Failure
 DRAFT_PREFIX = ".cnnbench-"
 
 
+def readable(name: str) -> str:
+    """A file's name for showing and storing. Bytes that the locale could not decode are taken as UTF-8."""
+    return name.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def check_writable(path: Path) -> None:
     """Refuse a destination before the work whose result it would hold."""
     try:
@@ -42,4 +47,5 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as draft:
-        draft.write_text(text, encoding="utf-8", newline="")
+        # A file name that the locale could not decode has no UTF-8 form.
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")

@@ -1,5 +1,7 @@
 """The command line. Each command imports torch inside its function, so that `--help` is quick."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -8,7 +10,8 @@ import typer
 
 import cnnbench
 from cnnbench.cli import compare, layer, listing, model, papers, report, reproduce, selftest, sweep, train, visualize
-from cnnbench.errors import Failure
+from cnnbench.cli.output import show
+from cnnbench.errors import Failure, note
 
 app = typer.Typer(
     help="A paper says this convolution is cheaper. Is it, on your hardware?",
@@ -33,7 +36,7 @@ app.command("selftest")(selftest.command)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"cnnbench {cnnbench.__version__}")
+        show(f"cnnbench {cnnbench.__version__}\n")
         raise typer.Exit
 
 
@@ -45,10 +48,11 @@ def _global_options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    atexit.register(gc.freeze)  # collecting torch's objects on the way out would take half a second
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot encode must not cost the table
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="cnnbench")
     except Failure as error:
-        print(f"Error: {error}", file=sys.stderr)
+        note(f"Error: {error}")
         sys.exit(error.exit_status)

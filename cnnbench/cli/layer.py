@@ -10,9 +10,8 @@ from typing import Annotated, Any
 import typer
 
 from cnnbench.cli import options, output
-from cnnbench.errors import BadInput, Failure
+from cnnbench.errors import BadInput, Failure, note
 from cnnbench.fields import IMPLS, is_file_reference, workload_of
-from cnnbench.files import write_text
 from cnnbench.records import Mode
 
 Launch = StrEnum("Launch", ["eager", "graph", "both"])
@@ -91,7 +90,7 @@ def command(
     settings = resolve_settings(device, dtype.value, threads, tf32, seconds=seconds, seed=seed, energy=energy)
     cases.check_modes(modes, settings)
     if settings.device == "cpu" and energy:
-        output.note("Energy is read from an NVIDIA GPU, so on the CPU that field stays empty.")
+        note("Energy is read from an NVIDIA GPU, so on the CPU that field stays empty.")
     cases.check_workload(work, settings, training=passes != "forward")
     chosen += [own_filter(name, claimed_speedup, work, settings, options.each(passes)) for name in own]
     planned = cases.plan(chosen, impls, options.each(passes), work, settings, modes)
@@ -102,8 +101,6 @@ def command(
     if all(result.status == "skipped" for result in results):
         raise Failure(f"Nothing was measured: {results[-1].reason}.")
     profile = new_profile("layer", settings.device, layers=results)
-    output.emit(document(profile, kernels), profile, format_name, export)
-    if trace and chrome_trace:
-        write_text(trace, chrome_trace.dumps())
-        output.note(f"Wrote {trace}")
+    trace_file = (trace, chrome_trace.dumps()) if trace and chrome_trace else None
+    output.emit(document(profile, kernels), profile, format_name, export, trace_file)
     output.fail_on(results)

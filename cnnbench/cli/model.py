@@ -7,7 +7,6 @@ import typer
 
 from cnnbench.cli import options, output
 from cnnbench.errors import BadInput
-from cnnbench.files import write_text
 
 
 def command(
@@ -62,9 +61,7 @@ def command(
             original.to(x.device, x.dtype)
         study = Survey(source, original, x, settings, show).run(names, options.each(passes), only)
     profile = new_profile("model", settings.device, study=study)
-    output.emit(document(profile), profile, format_name, export)
-    if plan is not None:
-        device_name = profile.machine.gpu or profile.machine.processor
-        write_text(plan, plan_text(study.plan, model=source, input="x".join(map(str, study.input)), device=device_name))
-        output.note(f"Wrote {plan}")
+    device_name = profile.machine.gpu or profile.machine.processor
+    planned = plan_text(study.plan, model=source, input="x".join(map(str, study.input)), device=device_name)
+    output.emit(document(profile), profile, format_name, export, (plan, planned) if plan else None)
     output.fail_on(study.results)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from cnnbench.errors import BadInput, Failure
-from cnnbench.files import check_writable, replacing, write_text
+from cnnbench.errors import BadInput, Failure, note, write_now
+from cnnbench.files import check_writable, readable, replacing, write_text
 
 if TYPE_CHECKING:
     from cnnbench.records import LayerResult, Profile
@@ -41,44 +41,75 @@ def check_exports(
             check_writable(path)
 
 
-def emit(document: "Document", profile: "Profile | None", format_name: str, exports: Sequence[Path] | None) -> None:
-    """Every destination is tried, so that a full disk or a closed pipe does not cost the other copies."""
-    from rich.console import Console
-
-    from cnnbench.report import terminal
+def emit(
+    document: "Document",
+    profile: "Profile | None",
+    format_name: str,
+    exports: Sequence[Path] | None,
+    other: tuple[Path, str] | None = None,
+) -> None:
+    """Every destination is tried, so that a full disk does not cost the other copies. `other` is a further file."""
     from cnnbench.report.document import Notes
 
     failures = []
-    for path in exports or ():
+
+    @contextmanager
+    def attempt() -> Iterator[None]:
         try:
-            write_text(path, _render(document, profile, path.suffix.lower()[1:], path))
-            note(f"Wrote {path}")
+            yield
         except Failure as failure:
             failures.append(str(failure))
-    if format_name == "table":
-        terminal.show(document, Console(highlight=False))
-    else:
-        sys.stdout.write(_render(document, profile, format_name, None))
-        for block in document.blocks:
-            if isinstance(block, Notes) and block.warning:
-                note("\n".join(block.lines))
+
+    for path in exports or ():
+        with attempt():
+            _save(path, _render(document, profile, path.suffix.lower()[1:], path))
+    if other is not None:
+        with attempt():
+            _save(*other)
+    with attempt():
+        show(_render(document, profile, format_name, None))
+    for block in document.blocks:
+        if format_name != "table" and isinstance(block, Notes) and block.warning:
+            note("\n".join(block.lines))
     if failures:
         raise Failure(" ".join(failures))
+
+
+def _save(path: Path, text: str) -> None:
+    write_text(path, text)
+    note(f"Wrote {path}")
+
+
+def show(text: str) -> None:
+    """Print results. A reader that has seen enough, such as `head`, is no failure."""
+    try:
+        write_now(text, sys.stdout)
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        raise Failure(f"Could not write to standard output: {error.strerror}.") from error
 
 
 def _render(document: "Document", profile: "Profile | None", format_name: str, path: Path | None) -> str:
     import json
 
+    from rich.console import Console
+
     from cnnbench import records
-    from cnnbench.report import formats
+    from cnnbench.report import formats, terminal
 
     def save_picture(picture: "Picture") -> str:
         assert path is not None
         target = path.with_name(f"{path.stem}-{picture.name}.png")
         with replacing(target) as draft:
             draft.write_bytes(formats.to_png(picture))
-        return target.name
+        return readable(target.name)
 
+    if format_name == "table":
+        console = Console(highlight=False)
+        with console.capture() as captured:
+            terminal.show(document, console)
+        return captured.get()
     if format_name == "csv":
         return formats.to_csv(document.data)
     if format_name == "md":
@@ -94,21 +125,17 @@ def fail_on(results: Sequence["LayerResult"]) -> None:
             raise Failure(f"{result.filter} ({result.impl}) failed: {result.reason}.")
 
 
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
-
-
 def occasional_notes() -> Callable[[str], None]:
     """For progress in a log: the first line, and then one every few seconds."""
     last = -LOG_EVERY_S
 
-    def show(text: str) -> None:
+    def log(text: str) -> None:
         nonlocal last
         if time.monotonic() - last >= LOG_EVERY_S:
             last = time.monotonic()
             note(text)
 
-    return show
+    return log
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from cnnbench.cli import options, output
-from cnnbench.errors import BadInput
+from cnnbench.errors import BadInput, note
 from cnnbench.presets import PRESETS, USUAL_STACK, preset_for
 from cnnbench.records import Network, Recipe
 
@@ -133,7 +133,7 @@ def command(
         for network in cheaper:
             networks.append(models.equal_cost_rival(network, described.shape, described.classes))
             if networks[-1].multiplier == network.multiplier:
-                output.note(f"{network.label} saves so little that its rival is the standard network itself.")
+                note(f"{network.label} saves so little that its rival is the standard network itself.")
     job = Job(tuple(dict.fromkeys(networks)), tuple(range(seed, seed + seeds)), recipe, described, settings)
     pool.call(job.check)
     out = out or Path(

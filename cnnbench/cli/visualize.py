@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from cnnbench.cli import options, output
-from cnnbench.errors import BadInput
-from cnnbench.files import check_writable
+from cnnbench.errors import BadInput, note
+from cnnbench.files import check_writable, readable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -55,7 +55,8 @@ def mask(
         convolved = probes.convolved(channels, sides, interleave, phase)
         title = f"Comb mask, {'' if interleave else 'not '}interleaved, phase {phase}"
         picture.draw(figure, convolved, title)
-    print(picture.as_text(convolved, title, shutil.get_terminal_size().columns, _encoding().startswith("utf")))
+    unicode = (sys.stdout.encoding or "ascii").lower().startswith("utf")
+    _print([picture.as_text(convolved, title, shutil.get_terminal_size().columns, unicode)])
 
 
 @app.command()
@@ -87,15 +88,12 @@ def receptive_field(
     """The input pixels that reach one unit (Figure 1)."""
     _check_odd(kernel)
     with _picture(out) as figure:
-        from rich.console import Console
-
         from cnnbench.pictures import receptive_field as picture
-        from cnnbench.report import terminal
         from cnnbench.report.document import Document
 
         fields = picture.measure(layers, kernel, channels)
         picture.draw(figure, fields)
-    terminal.show(Document("cnnbench visualize receptive-field", [fields.table()]), Console(highlight=False))
+    output.emit(Document("cnnbench visualize receptive-field", [fields.table()]), None, "table", None)
 
 
 @app.command()
@@ -147,7 +145,8 @@ def gradcam(
 
         networks = trained.load(checkpoints)
         picture.check(networks)
-        chosen = None if class_name is None else picture.class_number(class_name, networks[0].checkpoint.class_names)
+        classes = networks[0].checkpoint.class_names
+        chosen = None if class_name is None else picture.class_number(readable(class_name), classes)
         shown = _subjects(
             networks[0], images, invert, data, indices, lambda firsts: [*firsts.values()][:DEFAULT_IMAGES]
         )
@@ -165,7 +164,7 @@ def _picture(out: Path) -> Iterator["Figure"]:
 
     with drawing(out) as figure:
         yield figure
-    output.note(f"Wrote {out}")
+    note(f"Wrote {out}")
 
 
 def _size(text: str, most: int) -> tuple[int, int]:
@@ -208,10 +207,5 @@ def _subjects(
     return subjects.from_dataset(dataset, indices or choose(subjects.first_of_each_class(dataset)))
 
 
-def _encoding() -> str:
-    return (sys.stdout.encoding or "ascii").lower()
-
-
 def _print(lines: Sequence[str]) -> None:
-    """Class names may hold characters that the locale lacks."""
-    print("\n".join(lines).encode(_encoding(), "replace").decode(_encoding()))
+    output.show("\n".join(lines) + "\n")

@@ -8,12 +8,11 @@ from filelock import FileLock
 
 from cnnbench.data.arrays import read_splits, write_splits
 from cnnbench.data.catalogue import Standard
-from cnnbench.data.console import tell
 from cnnbench.data.dataset import Dataset
 from cnnbench.data.discovery import discover
 from cnnbench.data.naming import as_standard
 from cnnbench.data.sources import open_source
-from cnnbench.errors import BadInput, Failure
+from cnnbench.errors import BadInput, Failure, note
 from cnnbench_layers.cache import cache_folder
 
 
@@ -25,7 +24,7 @@ def load_cached(standard: Standard) -> Dataset:
             try:
                 return as_standard(standard, *read_splits(decoded))
             except BadInput:
-                tell(f"{decoded} is damaged, and will be rebuilt.")
+                note(f"{decoded} is damaged, and will be rebuilt.")
         for file, md5 in standard.md5_by_file.items():
             if not _is_intact(folder / file, md5):
                 _download_once(standard, file, folder)
@@ -39,7 +38,7 @@ def load_cached(standard: Standard) -> Dataset:
     try:
         write_splits(decoded, found.dataset.train, found.dataset.test)
     except Failure as failure:
-        tell(f"{failure} The next run will decode {standard.title} again.")
+        note(f"{failure} The next run will decode {standard.title} again.")
     return found.dataset
 
 

@@ -7,11 +7,12 @@ from collections import defaultdict
 import numpy as np
 
 from cnnbench.data import pictures
-from cnnbench.data.console import progress_bars, tell
+from cnnbench.data.console import progress_bars
 from cnnbench.data.dataset import Dataset, Split, fingerprint, sizes_in_words
 from cnnbench.data.limits import MIB, reading
 from cnnbench.data.sources import Source
-from cnnbench.errors import BadInput
+from cnnbench.errors import BadInput, note
+from cnnbench.files import readable
 
 MAX_DECODED_BYTES = 4096 * MIB
 HELD_OUT_EVERY = 5
@@ -37,13 +38,13 @@ def read(source: Source, size: int, channels: int | None) -> Dataset | None:
             f"MiB at {size}x{size}. Use fewer pictures or a smaller size."
         )
     if count < len(names):
-        tell(f"Left out {len(names) - count:,} of the pictures in {source.root}: they are in no class in use.")
+        note(f"Left out {len(names) - count:,} of the pictures in {source.root}: they are in no class in use.")
     train, test = (_decode(source, tree, classes, size, channels or 3) for tree in (train_tree, test_tree))
     if channels is None and _is_grey(train) and _is_grey(test):
         train, test = (Split(split.images[:, :1].copy(), split.labels) for split in (train, test))
-    note = f"{sizes_in_words(train, test)} in {len(classes)} classes, scaled to {size}x{size}; {how_split}."
-    name = f"images:{source.root.resolve().name}"
-    return Dataset(name, train, test, classes, False, note, fingerprint(train, test))
+    about = f"{sizes_in_words(train, test)} in {len(classes)} classes, scaled to {size}x{size}; {how_split}."
+    name = f"images:{readable(source.root.resolve().name)}"
+    return Dataset(name, train, test, tuple(map(readable, classes)), False, about, fingerprint(train, test))
 
 
 def _folders(names: list[str], depth: int) -> Tree:

@@ -1,13 +1,7 @@
-"""Notes and progress bars. They go to standard error, since standard output holds the results."""
-
-import sys
+"""Progress bars. They go to standard error, since standard output holds the results."""
 
 from rich.console import Console
 from rich.progress import Progress
-
-
-def tell(message: str) -> None:
-    print(message, file=sys.stderr)
 
 
 def progress_bars() -> Progress:

@@ -12,9 +12,9 @@ import requests
 from rich.progress import Progress, TaskID
 
 from cnnbench.data.catalogue import Standard
-from cnnbench.data.console import progress_bars, tell
+from cnnbench.data.console import progress_bars
 from cnnbench.data.limits import MIB, TooLarge, check_size
-from cnnbench.errors import Failure
+from cnnbench.errors import Failure, note
 
 ANSWER_SECONDS = 4.0
 STALL_SECONDS = 20.0
@@ -87,7 +87,7 @@ def _fetch(url: str, md5: str, target: Path) -> str | None:
     # Imported only once a mirror has answered, so that a machine with no network does without it.
     import pooch  # type: ignore[import-untyped]
 
-    tell(f"Downloading {url}")
+    note(f"Downloading {url}")
     pooch.get_logger().setLevel("WARNING")
     try:
         with progress_bars() as progress:

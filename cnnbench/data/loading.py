@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 
 from cnnbench.data.catalogue import DATASETS, MNIST, Standard
-from cnnbench.data.console import tell
 from cnnbench.data.dataset import Dataset
 from cnnbench.data.discovery import discover
 from cnnbench.data.sample import load_sample
 from cnnbench.data.sources import open_source
-from cnnbench.errors import BadInput, Failure
+from cnnbench.errors import BadInput, Failure, note
 
 _ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 
@@ -40,7 +39,7 @@ def load(
     files = open_source(Path(os.path.expanduser(source)))
     if found := discover(files, wanted, accept_other=not name):
         if found.standard != wanted:
-            tell(f"{files.root} holds no {wanted.title}; using {found.dataset.name} from {found.place}.")
+            note(f"{files.root} holds no {wanted.title}; using {found.dataset.name} from {found.place}.")
         return found.dataset
     if not name:
         from cnnbench.data import class_folders  # only this needs Pillow
@@ -71,5 +70,5 @@ def _from_cache(standard: Standard) -> Dataset:
     except Failure as failure:
         if standard != MNIST:
             raise Failure(f"{failure} If you have a copy, give its folder or archive with --data.") from failure
-        tell(f"{failure} Using the bundled sample of 5,000 digits instead.")
+        note(f"{failure} Using the bundled sample of 5,000 digits instead.")
         return load_sample()

@@ -8,6 +8,7 @@ import numpy as np
 
 from cnnbench.data.catalogue import FASHION_MNIST, MNIST, Standard
 from cnnbench.data.dataset import Dataset, Split, fingerprint, sizes_in_words
+from cnnbench.files import readable
 
 IDX_STANDARDS = (MNIST, FASHION_MNIST)
 # MNIST's mean pixel is 33 and Fashion-MNIST's 73; EMNIST's digits and KMNIST lie between 44 and 49.
@@ -33,7 +34,7 @@ def as_unknown_idx(place: Path, train: Split, test: Split) -> Dataset:
     name = place.parent.name if place.name == "raw" else place.name  # torchvision's NAME/raw
     classes = tuple(map(str, range(_class_count(train, test))))
     note = f"Neither MNIST nor Fashion-MNIST: {sizes_in_words(train, test)} from IDX files."
-    return Dataset(f"idx:{name}", train, test, classes, False, note, fingerprint(train, test))
+    return Dataset(f"idx:{readable(name)}", train, test, classes, False, note, fingerprint(train, test))
 
 
 def suggested_by_path(place: Path, otherwise: Standard) -> Standard | None:

@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from cnnbench.files import replacing
+from cnnbench.files import readable, replacing
 from cnnbench.report.document import COLOURS
 
 CONVOLVED, UNIFORM = COLOURS[0], COLOURS[4]  # blue and orange, which also differ in grey
@@ -40,7 +40,7 @@ def drawing(path: Path) -> Iterator[Figure]:
 
 def label(text: str, most: int = 18) -> str:
     """A user's text, short enough for a panel and without characters that a font or XML refuses."""
-    text = "".join(character if character.isprintable() else "?" for character in text)
+    text = "".join(character if character.isprintable() else "?" for character in readable(text))
     return text if len(text) <= most else text[: most - 1] + "…"
 
 

@@ -5,4 +5,5 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cnnbench")
+    # Path.home() raises for a user with no home. From the root, that is one more cache that cannot be written.
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path("/", os.path.expanduser("~/.cache")), "cnnbench")
