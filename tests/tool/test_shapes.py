@@ -25,6 +25,7 @@ def read(tmp_path, text, given=(), encoding="utf-8"):
         "Our layers: cin, cout, k\n,,,\n\n" + CLEAN.replace("\n", ",,\n\n"),
         "sep=;\n" + CLEAN.replace(",", " ; ").replace("name ; cin", "Name ; CIN").replace("32x48", "32 X 48"),
         CLEAN.replace("first,3,64", '"first", "3.0","64,00"'),
+        CLEAN.replace("3,64,3", '3E+00,"6,40E+01",3.0000').replace("128", "1.28e2"),
     ],
 )
 def test_files_as_spreadsheets_save_them(tmp_path, text):
@@ -41,15 +42,34 @@ def test_files_as_spreadsheets_save_them(tmp_path, text):
         (CLEAN.replace(",128,", ",,"), "row 3, column cout: the cell is empty"),
         (CLEAN.replace("batch", "batches"), "unknown column 'batches'"),
         (CLEAN.replace("batch", "K"), "'k' twice"),
+        (CLEAN.replace(",128,", ",1.02E+03,"), "row 3, column cout: .* rounded"),
+        (CLEAN.replace(",128,", ",1.28E+01,"), "row 3, column cout: must be a whole number"),
+        ("c,batch,notes\n8,1,024,\n", "row 2 is longer than the header"),
         ("3,64,3,32,8\n", "no header row"),
         ("name,k\n\n", "no shapes"),
         ("c,k\n" + "1,1\n" * 10_001, "limit is 10,000"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_fault_is_named_with_its_place(tmp_path, text, message):
     with pytest.raises(BadInput, match=message):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize("heading", ["notes", "Remarks", "#", "Layer name", "MACs", "count", "time (ms)", "speedup"])
+def test_a_column_that_is_no_option_is_ignored_with_a_note(tmp_path, capsys, heading):
+    text = f"{heading},{CLEAN}".replace("\nfirst", '\n"slow, why?",first').replace("\nÜ", "\n2,Ü")
+    assert [{key: row[key] for key in row if key != "place"} for row in read(tmp_path, text)] == ROWS
+    assert "ignoring" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "heading",
+    ["strides", "kernel_size", "OutChannels", "pad", "srtide", "cim", "S", "BS", "filters", "stride (h)", "c_out"],
+)
+def test_a_column_that_may_mean_an_option_is_refused(tmp_path, heading):
+    with pytest.raises(BadInput, match="may mean an option"):
+        read(tmp_path, f"c,k,{heading}\n8,3,2\n")
 
 
 def test_another_encoding_is_named(tmp_path):
