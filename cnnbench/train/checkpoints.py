@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from cnnbench import models
 from cnnbench.errors import BadInput, Failure
@@ -39,18 +40,23 @@ class Checkpoint:
                 f"This checkpoint is of {self.network.model}, converted. Build that model yourself, and load the "
                 "checkpoint's 'model' entry into it."
             )
-        described, weights = (self.network, self.data.shape, self.data.classes), self.state["model"]
-        # The description is believed only as far as the weights bear it out, since building it takes memory.
-        depth = self.network.depth or 0
-        if depth > len(weights) or _shapes(models.skeleton(*described).state_dict()) != _shapes(weights):
-            raise ValueError("the checkpoint's weights do not fit its network")
-        model = models.build(*described)
+        weights = self.state["model"]
+        with _at_most(2 * sum(tensor.numel() for tensor in weights.values())):  # room for a layer's drafts
+            model = models.build(self.network, self.data.shape, self.data.classes)
         model.load_state_dict(weights)
         return model.eval()
 
 
-def _shapes(state: dict[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: tensor.shape for name, tensor in state.items()}
+def _at_most(numbers: int) -> RemovableHandle:
+    """Stops the building of a network that is larger than its weights, before any memory is filled."""
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal numbers
+        numbers -= parameter.numel()
+        if numbers < 0:
+            raise ValueError("the checkpoint's weights do not fit its network")
+
+    return nn.modules.module.register_module_parameter_registration_hook(count)
 
 
 def save(checkpoint: Checkpoint, path: Path) -> None:

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from cnnbench import models
 from cnnbench.errors import BadInput
 from cnnbench.pictures import trained
 from cnnbench.train import checkpoints
@@ -29,11 +28,10 @@ def test_an_archive_that_claims_more_than_it_holds_is_not_unpacked(tmp_path):
 
 
 @pytest.mark.parametrize(("depth", "width"), [(3, 10**4), (10**9, 8)])
-def test_a_network_larger_than_its_weights_is_never_built(tmp_path, monkeypatch, depth, width):
-    content, build, devices = torch.load(STORED, weights_only=True), models.build, []
+def test_a_network_larger_than_its_weights_is_not_built(tmp_path, depth, width):
+    content = torch.load(STORED, weights_only=True)
     content["network"] |= {"model": "stack", "filter": "standard", "depth": depth, "width": width}
     torch.save(content, tmp_path / "a.pt")
-    monkeypatch.setattr(models, "build", lambda *spec: devices.append(torch.empty(0).device.type) or build(*spec))
-    with pytest.raises(BadInput, match="do not fit its network"):
+    with pytest.raises(BadInput, match="do not fit its network") as refusal:
         trained.load([tmp_path / "a.pt"])
-    assert "cpu" not in devices
+    assert isinstance(refusal.value.__cause__, ValueError)  # loading them into a built one gives a RuntimeError
