@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from cnnbench.cli import options, output
-from cnnbench.errors import BadInput, Failure
+from cnnbench.errors import BadInput, Failure, note
 
 
 def command(
@@ -36,7 +36,7 @@ def command(
         output.emit(document((str(old), str(new)), profiles, found), None, format_name, export)
     if fail_on_regression is not None:
         if blind := [change.margin for change in found.changes if change.margin > fail_on_regression]:
-            output.note(
+            note(
                 f"{len(blind)} of {len(found.changes)} cases have a margin over {fail_on_regression:g}%, up to "
                 f"{max(blind):.0f}%, and a regression within it passes. A sweep with more --rounds has smaller margins."
             )

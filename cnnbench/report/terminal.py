@@ -1,6 +1,7 @@
 """A document as text for a terminal or a pipe."""
 
 import re
+from collections.abc import Iterator
 
 from rich import box
 from rich.console import Console
@@ -10,6 +11,7 @@ from rich.text import Text
 from cnnbench.report.document import Document, Heading, Notes, Table
 
 MOST_FITTED_ROWS = 500  # fitting columns to the terminal costs about a millisecond a row
+NARROW = 80  # the tables are laid out for this many columns
 _LONG_FILTER = re.compile(r"(?=[\w.:-]{20})[\w.-]+\.py:\w+")
 
 
@@ -21,7 +23,27 @@ def show(document: Document, console: Console) -> None:
         elif isinstance(block, Table | Notes):
             if index:
                 console.print()
-            (_table if isinstance(block, Table) else _notes)(block, console)  # type: ignore[arg-type]
+            if isinstance(block, Notes):
+                _notes(block, console)
+            else:
+                for part in _parts(block, console.width):
+                    _table(part, console)
+
+
+def _parts(table: Table, width: int) -> Iterator[Table]:
+    """In a narrow terminal, columns go below each other, with their labels again. A folded number is misread."""
+    lines = [table.header, *table.rows]
+    sizes = [2 + max(len(part) for cell in cells for part in cell.split("\n")) for cells in zip(*lines, strict=True)]
+    labels = list(range(table.labels))
+    room = max(width // 3, width + 2 - sum(sizes[: table.labels])) if width < NARROW else sum(sizes)
+    groups: list[list[int]] = [[]]
+    for column in range(table.labels, len(sizes)):
+        if groups[-1] and sum(sizes[each] for each in [*groups[-1], column]) > room:
+            groups.append([])
+        groups[-1].append(column)
+    for number, group in enumerate(groups):
+        header, *rows = ([line[column] for column in labels + group] for line in lines)
+        yield Table("" if number else table.title, header, rows, table.labels)
 
 
 def _notes(notes: Notes, console: Console) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from cnnbench.errors import BadInput
 from cnnbench.measure.clocks import synchronize
 from cnnbench.measure.environment import host
 from cnnbench.measure.load import LoadMeter
@@ -30,6 +31,8 @@ class Diverged(Exception):
 def train(network: Network, recipe: Recipe, seed: int, feed: Feed, path: Path, report: Report) -> Run:
     """Continues from the checkpoint at `path`, if there is one."""
     saved = checkpoints.load(path) if path.exists() else None
+    if saved and (saved.network, saved.recipe, saved.run.seed) != (network, recipe, seed):
+        raise BadInput(f"{path} belongs to another run. Delete it, and --resume trains this one again.")
     run = saved.run if saved else Run(seed, [], None)
     if len(run.history) >= recipe.epochs:
         return run

@@ -18,7 +18,9 @@ from cnnbench_layers.layout import new_gradients
 
 def fits(x: Tensor, weight: Tensor, spec: ConvSpec) -> bool:
     pixels = spec.rows.output(x.shape[2]) * spec.cols.output(x.shape[3])
-    return pixels % 2 == 0 and not (spec.interleave and weight.shape[0] // spec.groups % 2)
+    per_group = weight.shape[0] // spec.groups
+    # Only the wide kernels write cells, and they are slow on many narrow groups.
+    return pixels % 2 == 0 and not (spec.interleave and per_group % 2) and (spec.groups <= 4 or per_group >= 16)
 
 
 def cell_order(channels: int, spec: ConvSpec) -> Tensor:

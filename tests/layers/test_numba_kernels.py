@@ -13,7 +13,7 @@ import torch
 import comb_checks
 from cnnbench.measure.memory import peak_bytes
 from cnnbench_layers import CombConv2d, FusedConvPool2d, SpatialSeparableConv2d
-from cnnbench_layers.kernels.numba import comb, target, threads
+from cnnbench_layers.kernels.numba import comb, compiling, target, threads
 from cnnbench_layers.kernels.numba.layer import FORWARD
 from cnnbench_layers.kernels.numba.wide import plans
 from comb_checks import FORMATS, assert_matches_reference
@@ -84,7 +84,7 @@ def test_clear_cases_go_to_their_family(cin, cout, groups, expected):
 
 def test_new_sizes_compile_nothing_and_every_cache_has_a_limit():
     comb.load_kernels()
-    compiled = len(threads._compiled)
+    compiled = len(compiling._compiled)
     layers = (
         CombConv2d(3, 40, 3),
         CombConv2d(40, 40, 5, groups=40),
@@ -93,7 +93,7 @@ def test_new_sizes_compile_nothing_and_every_cache_has_a_limit():
     )
     for size in range(14, 30):
         torch.nn.Sequential(*layers)(torch.randn(size % 5 + 1, 3, size, 2 * size)).sum().backward()
-    assert len(threads._compiled) == compiled
+    assert len(compiling._compiled) == compiled
     modules = [module for name, module in sys.modules.items() if name.startswith("cnnbench_layers.kernels.numba")]
     caches = [value for module in modules for value in vars(module).values() if hasattr(value, "cache_info")]
     assert len(caches) > 8
@@ -137,17 +137,16 @@ def test_scratch_stays_within_input_output_and_weights(memory_format, cin, cout,
 
 
 def test_a_damaged_cache_is_replaced(tmp_path, monkeypatch):
-    monkeypatch.setattr(threads, "_code_folder", lambda: tmp_path)
+    monkeypatch.setattr(compiling, "_code_folder", lambda: tmp_path)
 
     def compile_afresh():
-        monkeypatch.setattr(threads, "_compiled", {})
-        return threads._compile(threads._work, threads.Ints)
+        monkeypatch.setattr(compiling, "_compiled", {})
+        return compiling.compiled(threads._work, threads.Ints)
 
     compile_afresh()
     for path in tmp_path.rglob("*.nb?"):
-        path.write_bytes(b"damaged")
-    assert compile_afresh().address
-    compile_afresh()
+        path.write_bytes(path.read_bytes() + b"unnoticed by pickle")
+    assert compile_afresh().cache_hits == 0
     assert compile_afresh().cache_hits == 1
 
 

@@ -150,3 +150,12 @@ def test_an_option_that_a_sweep_varies_tells_cases_apart(cli):
     save("old.json", result(8, 4, 2, threads=1), result(8, 2, 1))
     save("new.json", result(8, 2, 1), result(8, 4, 2, threads=1))
     assert [row["change"] for row in cli("compare old.json new.json --format csv").rows] == ["1.0", "1.0"]
+
+
+def test_a_narrow_terminal_folds_no_number(cli, monkeypatch):
+    profile = Path(__file__).parents[1] / "stored" / "layer-1.json"
+    numbers = set(re.findall(r"[0-9][0-9.,-]*[0-9]", cli("report", profile).out))
+    monkeypatch.setenv("COLUMNS", "40")
+    narrow = cli("report", profile).out
+    assert max(map(len, narrow.splitlines())) <= 40
+    assert [number for number in numbers if number not in narrow] == []

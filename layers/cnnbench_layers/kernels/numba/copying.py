@@ -7,8 +7,9 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
+from cnnbench_layers.kernels.numba.compiling import inlined, routine
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import inlined, kernel, routine, threads_for
+from cnnbench_layers.kernels.numba.threads import kernel, threads_for
 from cnnbench_layers.kernels.numba.vector import (
     I64,
     Floats,

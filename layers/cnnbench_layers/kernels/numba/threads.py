@@ -1,4 +1,4 @@
-"""Compiles kernels once, caches them on disk, and runs them on torch's own threads.
+"""Runs kernels on torch's own threads.
 
 Numba's thread pools would compete with torch's, reset its thread count, or abort after a fork. So a kernel
 is a plain function of one item, and the threads of torch's OpenMP team claim items until none is left.
@@ -7,13 +7,10 @@ is a plain function of one item, and the threads of torch's OpenMP team claim it
 import array
 import ctypes
 import functools
-import hashlib
 import itertools
-import logging
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numba
@@ -21,18 +18,10 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core import config
-from numba.core.compiler_lock import global_compiler_lock
 from torch import Tensor
 
-from cnnbench_layers.cache import cache_folder
-from cnnbench_layers.kernels.numba.target import UNIT
+from cnnbench_layers.kernels.numba.compiling import compiled
 from cnnbench_layers.kernels.numba.vector import I32, I64, Int, Ints, at, instruction, ints
-
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "_nrt": False}
-# For what kernels call. Python cannot call these.
-routine = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)
-inlined = numba.njit(no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
 
 _HEADER = ("next_thread", "threads", "items", "body", "scratch", "scratch_size", "claims", "thread_number")
 _CLAIM = 16  # integers between two threads' counters, so that they share no cache line
@@ -94,36 +83,6 @@ def scratch_areas(**sizes: int) -> dict[str, int]:
     return {f"{name}_at": end for name, end in zip(list(sizes)[1:], ends, strict=False)} | {"scratch_size": ends[-1]}
 
 
-@functools.cache
-def _code_folder() -> Path:
-    """Named by all the sources, because Numba notices changes only in a function's own file."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
-    return cache_folder() / "numba" / f"{UNIT.name}-{hashlib.sha256(sources).hexdigest()[:16]}"
-
-
-_compiled: dict[Callable[..., None], Any] = {}  # machine code lives as long as its entry here
-
-
-def _compile(function: Callable[..., None], *arguments: Any) -> Any:
-    build = functools.partial(numba.cfunc, types.void(*arguments), error_model="numpy", _nrt=False)
-    with global_compiler_lock:
-        if function in _compiled:
-            return _compiled[function]
-        cached = f"*/{Path(function.__code__.co_filename).stem}.{function.__name__}-*"
-        if not any(_code_folder().glob(cached)):
-            logging.getLogger("cnnbench_layers").info("Compiling the CPU kernels; they are cached for next time.")
-        users_folder, config.CACHE_DIR = config.CACHE_DIR, str(_code_folder())
-        try:
-            _compiled[function] = build(cache=True)(function)
-        except Exception:  # a damaged cache raises almost anything; a fault in the code raises again below
-            for damaged in _code_folder().glob(cached):
-                damaged.unlink(missing_ok=True)
-            _compiled[function] = build(cache=False)(function)
-        finally:
-            config.CACHE_DIR = users_folder
-        return _compiled[function]
-
-
 class Kernel:
     """A function of (job, item, address of this thread's scratch). `job` is a record of sizes and addresses."""
 
@@ -133,7 +92,7 @@ class Kernel:
     @functools.cached_property
     def entries(self) -> tuple[Any, int]:
         record = numba.from_dtype(np.dtype([(name, np.int64) for name in (*_HEADER, *self.fields)]))
-        return _Worker(_compile(_work, Ints).address), _compile(self.body, record, Int, Int).address
+        return _Worker(compiled(_work, Ints).address), compiled(self.body, record, Int, Int).address
 
     def load(self) -> None:
         self.entries  # noqa: B018

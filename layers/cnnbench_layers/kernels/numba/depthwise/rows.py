@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cnnbench_layers.kernels.numba.compiling import inlined
 from cnnbench_layers.kernels.numba.copying import clear, share
 from cnnbench_layers.kernels.numba.depthwise.tiles import (
     BIAS,
@@ -13,7 +14,7 @@ from cnnbench_layers.kernels.numba.depthwise.tiles import (
     correlate_tile,
 )
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import inlined, kernel
+from cnnbench_layers.kernels.numba.threads import kernel
 from cnnbench_layers.kernels.numba.vector import at, floats, ints, splat, store
 
 # A row is (source offset, first tile, end tile). A tile's offsets count from its row's.

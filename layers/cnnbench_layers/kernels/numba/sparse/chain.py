@@ -13,11 +13,12 @@ from numba import types
 from torch import Tensor
 
 from cnnbench_layers import wiring
+from cnnbench_layers.kernels.numba.compiling import inlined
 from cnnbench_layers.kernels.numba.copying import clear, copy_box, share
 from cnnbench_layers.kernels.numba.sparse.loss import cross_entropy
 from cnnbench_layers.kernels.numba.sparse.program import Program
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import Kernel, inlined, threads_for, whole_lines
+from cnnbench_layers.kernels.numba.threads import Kernel, threads_for, whole_lines
 from cnnbench_layers.kernels.numba.vector import Floats, Int, Ints, at, floats, instruction, ints
 
 # Each chain's copy of the kernel finds its own code under these names.

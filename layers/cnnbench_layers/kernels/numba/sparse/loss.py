@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from cnnbench_layers.kernels.numba.compiling import routine
 from cnnbench_layers.kernels.numba.copying import clear
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import routine
 
 
 @routine

@@ -10,8 +10,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from cnnbench_layers.kernels.numba.compiling import inlined, routine
 from cnnbench_layers.kernels.numba.target import AVX512, LANES, UNIT
-from cnnbench_layers.kernels.numba.threads import inlined, routine
 from cnnbench_layers.kernels.numba.variants import read_row
 from cnnbench_layers.kernels.numba.vector import (
     I1,

@@ -4,11 +4,12 @@ from typing import Any
 
 from numpy import float32
 
+from cnnbench_layers.kernels.numba.compiling import inlined, routine
 from cnnbench_layers.kernels.numba.copying import clear, share
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.thin.boxes import read_box, write_box
 from cnnbench_layers.kernels.numba.thin.tiles import TALLEST, convolve_tiles, correlate_tiles
-from cnnbench_layers.kernels.numba.threads import inlined, kernel, routine
+from cnnbench_layers.kernels.numba.threads import kernel
 from cnnbench_layers.kernels.numba.vector import add, at, divide, floats, ints, load, splat, store, total
 
 # An instruction applies a list of taps to a list of pixels, for CHANNELS target channels.

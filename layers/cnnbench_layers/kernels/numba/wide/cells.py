@@ -7,10 +7,11 @@ import torch
 from numpy import float32
 from torch import Tensor
 
+from cnnbench_layers.kernels.numba.compiling import inlined
 from cnnbench_layers.kernels.numba.copying import PIXEL_BLOCK, copy_box, count_blocks, pixel_block, share
 from cnnbench_layers.kernels.numba.layer import Layer
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import Launch, inlined, kernel, threads_for
+from cnnbench_layers.kernels.numba.threads import Launch, kernel, threads_for
 from cnnbench_layers.kernels.numba.vector import (
     add,
     at,

@@ -8,9 +8,10 @@ from typing import Any
 
 from numpy import float32
 
+from cnnbench_layers.kernels.numba.compiling import inlined, routine
 from cnnbench_layers.kernels.numba.copying import clear, copy_box, share
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import LINE, inlined, kernel, routine
+from cnnbench_layers.kernels.numba.threads import LINE, kernel
 from cnnbench_layers.kernels.numba.vector import (
     add,
     at,

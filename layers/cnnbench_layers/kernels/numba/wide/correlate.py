@@ -6,9 +6,10 @@ write separate copies of the gradient, so the result does not depend on which th
 
 from typing import Any
 
+from cnnbench_layers.kernels.numba.compiling import routine
 from cnnbench_layers.kernels.numba.copying import clear, copy_box, share
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import LINE, kernel, routine
+from cnnbench_layers.kernels.numba.threads import LINE, kernel
 from cnnbench_layers.kernels.numba.vector import add, at, floats, ints, load, load_part, prefetch, splat, store
 from cnnbench_layers.kernels.numba.wide.convolve import panel_of, slot_channels
 from cnnbench_layers.kernels.numba.wide.lattices import (

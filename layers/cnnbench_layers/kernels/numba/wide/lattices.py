@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cnnbench_layers.geometry import POINTWISE
+from cnnbench_layers.kernels.numba.compiling import inlined, routine
 from cnnbench_layers.kernels.numba.layer import Layer, Run, ceil_div
-from cnnbench_layers.kernels.numba.threads import inlined, routine
 
 # A lattice's columns. SOURCE, TARGET and UNIFORM each start an offset's (origin, image, row, column) steps.
 # CENTRE is the centre tap's offset from the source, or -1 where there is no uniform mapping to take from it.

@@ -7,10 +7,11 @@ end: the first pass adds a tile to a ring in the L1 cache, and the second reads 
 import functools
 from typing import Any
 
+from cnnbench_layers.kernels.numba.compiling import routine
 from cnnbench_layers.kernels.numba.copying import clear
 from cnnbench_layers.kernels.numba.layer import Layer, ceil_div
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import LINE, Launch, kernel, routine, scratch_areas, threads_for
+from cnnbench_layers.kernels.numba.threads import LINE, Launch, kernel, scratch_areas, threads_for
 from cnnbench_layers.kernels.numba.vector import at, floats, ints
 from cnnbench_layers.kernels.numba.wide.convolve import (
     FULL_OUTPUT,
