@@ -186,7 +186,8 @@ f, i = (ir.Constant(kind.as_pointer(), None) for kind in (F32, I64))
 module, n = ir.Module(), I64(0)
 for loops in (tiles._over_taps, tiles._over_pixels):
     emit = functools.partial(tiles._tile, loops)
-    variants.define(module, emit, (UNIT.tile_rows[-1], len(UNIT.tile_rows), 1), (f, f, n, f, i, f, i, n, n)).linkage = ""
+    shape = UNIT.tile_rows[-1], len(UNIT.tile_rows), 1
+    variants.define(module, emit, shape, (f, f, n, f, i, f, i, n, n)).linkage = ""
 binding.initialize_all_targets()
 binding.initialize_all_asmprinters()
 machine = binding.Target.from_triple(sys.argv[1]).create_target_machine(cpu=sys.argv[2], opt=3)

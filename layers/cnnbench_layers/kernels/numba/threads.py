@@ -25,7 +25,7 @@ from cnnbench_layers.kernels.numba.vector import I32, I64, Int, Ints, at, instru
 
 _HEADER = ("next_thread", "threads", "items", "body", "scratch", "scratch_size", "claims", "thread_number")
 _CLAIM = 16  # integers between two threads' counters, so that they share no cache line
-LAUNCH_CYCLES = 30_000
+LAUNCH_CYCLES = 30_000  # what a launch costs in Python
 CPU = torch.device("cpu")
 LINE = 16  # floats in a cache line
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -63,7 +63,7 @@ def _work(job: Any) -> None:
     """
     items, threads, claims = job[2], job[1], ints(job[6])
     thread = _thread_number(job[7]) if job[7] else _count_off(job)
-    for turn in range(threads):
+    for turn in range(threads if thread < threads else 0):
         owner = (thread + turn) % threads
         claimed, first, end = at(claims, owner * _CLAIM), items * owner // threads, items * (owner + 1) // threads
         item = first + _count_off(claimed)
@@ -130,7 +130,8 @@ class Launch(NamedTuple):
         if threads == 1:
             work(address)
         elif _run_team is not None:
-            _run_team(work, address, threads, 0)
+            # The whole team even if some idle, because GNU OpenMP ends and restarts threads when the size changes.
+            _run_team(work, address, torch.get_num_threads(), 0)
         else:  # torch built without the GNU OpenMP interface
             with ThreadPoolExecutor(threads) as pool:
                 pool.map(work, [address] * threads)
