@@ -1,5 +1,6 @@
 """Strided copies at vector speed: packing weights, and changing an image's layout."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from cnnbench_layers.kernels.numba.compiling import inlined, routine
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import kernel, threads_for
+from cnnbench_layers.kernels.numba.threads import Launch, kernel, threads_for
 from cnnbench_layers.kernels.numba.vector import (
     I64,
     Floats,
@@ -25,6 +26,7 @@ from cnnbench_layers.kernels.numba.vector import (
 )
 
 PIXEL_BLOCK = 64
+SMALLEST_RELAYOUT = 2048  # elements, below which torch's copy is over before a kernel is launched
 Extent = tuple[int, int, int]  # count, step in the target, step in the source
 
 
@@ -107,23 +109,22 @@ def relayout(job: Any, item: int, scratch: int) -> None:
         )
 
 
+@functools.lru_cache(256)
+def _relayout_plan(shape: torch.Size, to_planar: bool, available: int) -> Launch:
+    batch, channels, height, width = shape
+    blocks, threads = count_blocks(batch, height * width), threads_for(8 * shape.numel(), available)
+    sizes = {"blocks": blocks, "pixels": height * width, "channels": channels}
+    return relayout.prepare(threads, min(blocks, 4 * threads), to_planar=to_planar, **sizes)
+
+
 def in_format(x: Tensor, memory_format: torch.memory_format) -> Tensor:
     """`x.contiguous(memory_format)`, several times faster between the two dense layouts."""
+    if x.is_contiguous(memory_format=memory_format):
+        return x
     to_planar = memory_format == torch.contiguous_format
     other = torch.channels_last if to_planar else torch.contiguous_format
-    if x.is_contiguous(memory_format=memory_format) or not x.is_contiguous(memory_format=other):
+    if x.numel() < SMALLEST_RELAYOUT or not x.is_contiguous(memory_format=other):
         return x.contiguous(memory_format=memory_format)
     result = torch.empty_like(x, memory_format=memory_format)
-    batch, channels, height, width = x.shape
-    blocks, threads = count_blocks(batch, height * width), threads_for(8 * x.numel())
-    relayout(
-        threads,
-        min(blocks, 4 * threads),
-        target=result.data_ptr(),
-        source=x.data_ptr(),
-        blocks=blocks,
-        pixels=height * width,
-        channels=channels,
-        to_planar=to_planar,
-    )
+    _relayout_plan(x.shape, to_planar, torch.get_num_threads())(result, x)
     return result

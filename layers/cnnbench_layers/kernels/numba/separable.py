@@ -11,7 +11,7 @@ from cnnbench_layers.kernels.numba import comb, wide
 from cnnbench_layers.kernels.numba.copying import in_format
 from cnnbench_layers.kernels.numba.layer import FORWARD, Layer
 from cnnbench_layers.kernels.numba.results import new_image
-from cnnbench_layers.kernels.numba.threads import Launch
+from cnnbench_layers.kernels.numba.threads import LAUNCH_CYCLES, Launch
 from cnnbench_layers.kernels.numba.wide.strips import strips_plan
 from cnnbench_layers.layout import result_format
 
@@ -34,7 +34,7 @@ def _fused(
         min(family.cycles(layer, batch, FORWARD, planar, threads) for family in comb.FAMILIES)
         for layer in (first, second)
     )
-    if wide.cycles(first, batch, FORWARD, planar, threads) > apart:
+    if wide.cycles(first, batch, FORWARD, planar, threads) > apart + 3 * LAUNCH_CYCLES:  # with its map and checks
         return None
     return strips_plan(first, second, int(order == "vh"), batch, planar_weight, threads)
 
