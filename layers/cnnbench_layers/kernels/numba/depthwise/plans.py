@@ -85,14 +85,18 @@ def plan(layer: Layer, batch: int, pass_kind: int, available: int) -> Launch:
     threads, lines = threads_for(layer.work(batch), available), batch * down.target_size
     rows, tiles, taps = tables = _tables(layer, pass_kind)
     rounds = 1 if pass_kind == WEIGHT_GRADIENT else ceil_div(lines * across.target_size, threads * ITEM_PIXELS)
-    # With a stride little is read twice, and whole pixels stream better.
-    strided = down.axis.stride > 1 or across.axis.stride > 1
-    slices = 1 if strided else max(1, round(channels * layer.taps / SLICE_WEIGHTS))
+    strides = [1 if walk.backward else min(2, walk.axis.stride) for walk in (down, across)]
+    fetched = np.array([(r * across.source_size + c) * channels for r in range(strides[0]) for c in range(strides[1])])
+    # A small kernel with a stride reads little twice, and whole pixels stream better.
+    streams = max(down.axis.stride, across.axis.stride) > 1 and layer.taps < 25
+    slices = 1 if streams else max(1, round(channels * layer.taps / SLICE_WEIGHTS))
     return (correlate if pass_kind == WEIGHT_GRADIENT else convolve).prepare(
         threads,
         min(threads * rounds, lines),
         ceil_div(channels, BLOCK) * BLOCK * (layer.taps + EXTRA_SLABS),
-        owners=tables,
+        owners=(tables, fetched),
+        fetched=fetched.ctypes.data,
+        fetches=len(fetched),
         rows=rows.ctypes.data,
         tiles=tiles.ctypes.data,
         tap_table=taps.ctypes.data,

@@ -23,7 +23,7 @@ TILE_WIDTH = LISTS + 2 * LIST_WIDTH
 BAND = 4  # rows that a slice of the channels covers before the next slice starts
 _FIELDS = (
     "weight bias source target rows tiles tap_table batch height channels taps woven source_image source_step "
-    "target_row target_step slice"
+    "target_row target_step slice fetched fetches"
 )
 
 
@@ -76,6 +76,8 @@ def _walker(multiply: Any) -> Any:
                             at(tile, LISTS),
                             ints(job.tap_table),
                             min(job.slice, job.channels - channel),
+                            ints(job.fetched),
+                            job.fetches,
                         )
 
     return walk

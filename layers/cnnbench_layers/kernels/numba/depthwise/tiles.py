@@ -136,7 +136,8 @@ def _correlate(builder: ir.IRBuilder, blocks: list[_Block], phases: Any) -> None
 
 
 def _tile(each: Callable[..., None], builder: ir.IRBuilder, rows: int, woven: int, *values: Any) -> None:
-    source, source_step, source_ahead, target, target_step, target_ahead, packed, slabs, lists, taps, channels = values
+    source, source_step, source_ahead, target, target_step, target_ahead = values[:6]
+    packed, slabs, lists, taps, channels, fetched, fetches = values[6:]
     builder.function.attributes.add("optsize")  # the loops are too short to gain from unrolling
 
     def block_at(channel: Any, ragged: bool = False, folded: bool = False) -> _Block:
@@ -147,9 +148,14 @@ def _tile(each: Callable[..., None], builder: ir.IRBuilder, rows: int, woven: in
         firsts = [channel, channel] if folded else halves
         masks = [first_lanes(builder, builder.sub(channels, first)) for first in firsts] if ragged else None
         sources, targets = pixels(source, source_step, rows + CHAINS[0] - 1), pixels(target, target_step, rows)
-        for tile, ahead in ((sources[:rows], source_ahead), (targets, target_ahead)):
-            for pixel, v in itertools.product(tile, range(2 - folded)):
+
+        def fetch(pixels: list[Any], ahead: Any) -> None:
+            for pixel, v in itertools.product(pixels[:rows], range(2 - folded)):
                 prefetch.emit(builder, builder.gep(pixel, [ahead]), I64(v * LANES))
+
+        fetch(targets, target_ahead)
+        with cgutils.for_range(builder, fetches) as number:
+            fetch(sources, builder.sub(source_ahead, *read_row(builder, fetched, number.index, 1)))
         weights = [builder.gep(packed, [builder.mul(first, slabs)]) for first in halves]
         return _Block(builder, woven, masks, sources, targets, folded, weights)
 
@@ -172,8 +178,8 @@ def _tile(each: Callable[..., None], builder: ir.IRBuilder, rows: int, woven: in
 
 
 # (rows, woven, then the source and the target with the step between pixels and how far ahead to prefetch,
-# packed, slabs, lists, taps, channels)
-_SIGNATURE = types.void(Int, Int, Floats, Int, Int, Floats, Int, Int, Floats, Int, Ints, Ints, Int)
+# packed, slabs, lists, taps, channels, and a list of the source pixels to prefetch, counted back from there)
+_SIGNATURE = types.void(Int, Int, Floats, Int, Int, Floats, Int, Int, Floats, Int, Ints, Ints, Int, Ints, Int)
 
 
 @instruction(_SIGNATURE)
