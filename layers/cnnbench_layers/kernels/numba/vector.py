@@ -124,6 +124,18 @@ def store(builder: ir.IRBuilder, pointer: Any, offset: Any, value: Any) -> None:
     builder.store(value, _address(builder, pointer, offset), align=4)
 
 
+@instruction(types.void(Floats, Int, Vec))
+def stream(builder: ir.IRBuilder, pointer: Any, offset: Any, value: Any) -> None:
+    """Store past the caches, which saves reading the line first. The address must be aligned, and `fence` follow."""
+    stored = builder.store(value, _address(builder, pointer, offset), align=4 * LANES)
+    stored.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+
+@instruction(types.void())
+def fence(builder: ir.IRBuilder) -> None:
+    builder.fence("seq_cst")
+
+
 @instruction(Vec(Floats, Int, Int))
 def load_part(builder: ir.IRBuilder, pointer: Any, offset: Any, count: Any) -> Any:
     """Lanes past `count` are zero, and their memory is not touched."""

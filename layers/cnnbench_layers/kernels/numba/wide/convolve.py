@@ -15,6 +15,7 @@ from cnnbench_layers.kernels.numba.threads import LINE, kernel
 from cnnbench_layers.kernels.numba.vector import (
     add,
     at,
+    fence,
     floats,
     ints,
     load,
@@ -22,6 +23,7 @@ from cnnbench_layers.kernels.numba.vector import (
     splat,
     store,
     store_part,
+    stream,
     zip_lanes,
 )
 from cnnbench_layers.kernels.numba.wide.cells import first_channel, sum_channels, weave
@@ -136,6 +138,21 @@ def _write_woven(
         weave(target, offsets[row] + whole, value, splat(fillers[row]), first, count - whole)
 
 
+@inlined
+def _streams(job: Any) -> bool:
+    return job.streams and job.target % (4 * LINE) == 0
+
+
+@inlined
+def _stream_woven(target: Any, offsets: Any, rows: int, sums: Any, width: int, fillers: Any, first: int) -> None:
+    for i in range(0, width, LANES):
+        for row in range(rows):
+            value, filler = load(sums, row * width + i), splat(fillers[row])
+            low, high = zip_lanes(filler, value) if first else zip_lanes(value, filler)
+            stream(target, offsets[row] + 2 * i, low)
+            stream(target, offsets[row] + 2 * i + LANES, high)
+
+
 @routine
 def _finish(
     job: Any, lattice: Any, offsets: Any, rows: int, sums: Any, extras: Any, group: int, column: int, columns: int
@@ -157,7 +174,10 @@ def _finish(
     if mode == FULL_OUTPUT and woven:
         first, count = first_channel(parity, group, job.out_per_group, 2), job.out_per_group - 2 * column
         width = (columns + LANES - 1) & -LANES
-        _write_woven(at(target, column), targets, rows, sums, width, extras, first, min(count, 2 * columns))
+        if _streams(job):
+            _stream_woven(at(target, column), targets, rows, sums, width, extras, first)
+        else:
+            _write_woven(at(target, column), targets, rows, sums, width, extras, first, min(count, 2 * columns))
         return
     if mode == CELLS:
         for row in range(rows if column == 0 else 0):
@@ -170,7 +190,7 @@ def _finish(
 @kernel(
     "source target uniform weight bias mode out_step in_step tap_step table tap_table lattices batch groups "
     "out_per_group target_per_group parities taps divisor depth blocks columns panels chunks pieces tile_rows "
-    "fold ahead most_rows bias_at extras_at sums_at offsets_at"
+    "streams fold ahead most_rows bias_at extras_at sums_at offsets_at"
 )
 def convolve(job: Any, item: int, scratch: int) -> None:
     packed, offsets = floats(scratch), ints(scratch + 4 * job.offsets_at)
@@ -208,7 +228,7 @@ def convolve(job: Any, item: int, scratch: int) -> None:
                 rows = short + (tile < taller)
                 if job.ahead:  # this tile's results, and the next piece's pixels
                     fetch(at(source, taps[0] + job.ahead), tile_offsets, rows if tap_count else 0, stop - start)
-                    fetch(written, at(tile_offsets, job.most_rows), rows, spread * columns)
+                    fetch(written, at(tile_offsets, job.most_rows), rows, 0 if job.streams else spread * columns)
                 initial, pitch = (sums, width) if block else (biases, 0)
                 multiply_over_taps(
                     rows,
@@ -229,3 +249,5 @@ def convolve(job: Any, item: int, scratch: int) -> None:
                 tile_offsets = at(tile_offsets, rows)
                 if job.blocks > 1:  # partial sums wait for the next block
                     sums = at(sums, rows * width)
+    if job.streams:
+        fence()

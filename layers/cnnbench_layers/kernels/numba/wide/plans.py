@@ -28,6 +28,8 @@ CHUNK_PIXELS = 4096
 PIECE = 8192 * LANES
 # Floats per thread beyond which results are not expected in any cache, and are fetched while they are computed.
 CACHED = 2**20
+# Results bypass the caches if they are too many floats to stay there anyway, and take only this few products each.
+UNCACHED, WRITE_BOUND = 2**23, 80
 
 
 def cut_columns(columns: int, fold: int = 1) -> tuple[int, int, int]:
@@ -75,12 +77,14 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
     pieces = ceil_div(moved, chunks * PIECE) if in_pieces else 1
     piece_rows = tile_rows * -(pixels // (-tile_rows * chunks * pieces))
     cached = moved * panels * groups < CACHED * threads
+    woven = mode == FULL_OUTPUT and layer.parities == 2 and layer.out_per_group % (2 * LINE) == 0
     return convolve.prepare(
         threads,
         chunks * groups * panels,
         owners=lattices,
         mode=mode,
         fold=fold,
+        streams=woven and layer.taps * depth <= WRITE_BOUND and int(pixels.sum()) * layer.out_channels > UNCACHED,
         ahead=0 if cached or not in_pieces else batch * int(lattices.table[0, SOURCE + 1]) // (chunks * pieces),
         target_per_group=layer.out_per_group if mode == FULL_OUTPUT else columns,
         divisor=layer.spec.divisor,
