@@ -25,13 +25,8 @@ def tiny_blocks(monkeypatch):
         plans.convolution_plan.cache_clear()
         plans.correlation_plan.cache_clear()
 
-    for name, value in {
-        "WEIGHT_BLOCK": 2000,
-        "GRADIENT_BLOCK": 500,
-        "CHUNK_PIXELS": 40,
-        "PIECE": 200,
-        "CACHED": 0,
-    }.items():
+    sizes = {"WEIGHT_BLOCK": 2000, "GRADIENT_BLOCK": 500, "CHUNK_PIXELS": 40, "PIECE": 200, "CACHED": 0, "UNCACHED": 0}
+    for name, value in sizes.items():
         monkeypatch.setattr(plans, name, value)
     forget()
     yield
@@ -52,7 +47,7 @@ def layer_for(family, cin, cout, groups=1, **options):
 @pytest.mark.usefixtures("tiny_blocks")
 @pytest.mark.parametrize("team", [1, 3, 7])
 @pytest.mark.parametrize(
-    ("cin", "cout", "interleave"), [(74, 150, True), (74, 150, False), (4, 34, True), (300, 6, True)]
+    ("cin", "cout", "interleave"), [(74, 150, True), (74, 150, False), (4, 128, True), (4, 34, True), (300, 6, True)]
 )
 def test_any_blocking_and_thread_count(monkeypatch, family, team, cin, cout, interleave):
     monkeypatch.setattr(torch, "get_num_threads", lambda: team)
