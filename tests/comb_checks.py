@@ -64,10 +64,13 @@ def assert_matches_reference(module, x, grad_format=torch.contiguous_format):
     grad = torch.randn(copy.deepcopy(reference)(x.double()).shape).contiguous(memory_format=grad_format)
     torch.use_deterministic_algorithms(True)  # new tensors start as NaN, which shows any unwritten cell
     try:
+        with torch.no_grad():  # which may take another kernel; on a copy, since BatchNorm counts calls
+            inferred = copy.deepcopy(module)(x)
         got = outputs_and_gradients(module, x, grad)
     finally:
         torch.use_deterministic_algorithms(False)
-    for ours, theirs in zip(got, outputs_and_gradients(reference, x.double(), grad), strict=True):
+    expected = outputs_and_gradients(reference, x.double(), grad)
+    for ours, theirs in zip((inferred, *got), (expected[0], *expected), strict=True):
         scale = max(1.0, theirs.abs().max().item())
         torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=3e-5 * scale)
     return reference

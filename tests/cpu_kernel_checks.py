@@ -68,12 +68,13 @@ def check_family(family, call, kind):
     else:
         module = SpatialSeparableConv2d(**plain, order=kind, impl="numba")
 
-    def in_one_kernel(first, second, order, batch, planar, planar_weight, threads):
-        return strips_plan(first, second, int(order == "vh"), batch, planar_weight, 1) if family is comb.wide else None
+    def in_one_kernel(first, second, along, batch, planar, keep, threads):
+        fuses = {comb.wide: strips_plan(first, second, along, batch, True, threads), comb.thin: not keep}
+        return family if fuses.get(family) else None
 
     with (
         mock.patch.object(comb, "family_for", lambda *_: family),
-        mock.patch.object(separable, "_fused", in_one_kernel),
+        mock.patch.object(separable, "family_for", in_one_kernel),
     ):
         check(module, shape, layouts)
 

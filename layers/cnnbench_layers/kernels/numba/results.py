@@ -15,7 +15,7 @@ def new_image(shape: tuple[int, ...], memory_format: torch.memory_format = torch
     return torch.empty(shape, dtype=torch.float32, device=CPU, memory_format=memory_format)
 
 
-def weight_gradients(launch: Launch, parts: int, weight: Tensor, *operands: Tensor) -> tuple[Tensor, Tensor]:
+def weight_gradients(launch: Launch, parts: int, weight: Tensor, *operands: Tensor | None) -> tuple[Tensor, Tensor]:
     """Each part of the pixels has a copy of its own, so the sum does not depend on which thread took which."""
     if parts == 1:
         grad_weight, grad_bias = torch.empty_like(weight), weight.new_empty(weight.shape[0])

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from cnnbench_layers.geometry import ConvSpec, separable_passes, unflatten_axes
-from cnnbench_layers.kernels.numba import comb, wide
+from cnnbench_layers.kernels.numba import comb, thin, wide
 from cnnbench_layers.kernels.numba.copying import in_format
 from cnnbench_layers.kernels.numba.layer import FORWARD, Layer
 from cnnbench_layers.kernels.numba.results import new_image
-from cnnbench_layers.kernels.numba.threads import LAUNCH_CYCLES, Launch
-from cnnbench_layers.kernels.numba.wide.strips import strips_plan
+from cnnbench_layers.kernels.numba.target import LANES
+from cnnbench_layers.kernels.numba.threads import LAUNCH_CYCLES
+from cnnbench_layers.kernels.numba.wide.strips import LONGEST_SPAN, strips_plan
 from cnnbench_layers.layout import result_format
 
 BETWEEN = torch.channels_last
@@ -27,34 +28,38 @@ def _layers(axes: tuple[int, ...], order: str, x_shape: torch.Size, weight_shape
 
 
 @functools.lru_cache(512)
-def _fused(
-    first: Layer, second: Layer, order: str, batch: int, planar: bool, planar_weight: bool, threads: int
-) -> Launch | None:
-    apart = sum(
-        min(family.cycles(layer, batch, FORWARD, planar, threads) for family in comb.FAMILIES)
-        for layer in (first, second)
-    )
-    if wide.cycles(first, batch, FORWARD, planar, threads) > apart + 3 * LAUNCH_CYCLES:  # with its map and checks
-        return None
-    return strips_plan(first, second, int(order == "vh"), batch, planar_weight, threads)
+def family_for(first: Layer, second: Layer, along: int, batch: int, planar: bool, keep: bool, threads: int) -> Any:
+    """The family that runs both passes in one kernel, or None if they are faster apart."""
+    setting = batch, FORWARD, planar, threads
+    apart = sum(min(family.cycles(layer, *setting) for family in comb.FAMILIES) for layer in (first, second))
+    second_pass = batch * second.products * second.out_channels / LANES
+    cycles: dict[Any, float] = {None: apart + 3 * LAUNCH_CYCLES}  # with the map, and its checks
+    if strips_plan(first, second, along, batch, True, threads):
+        cycles[wide] = wide.cycles(first, *setting) + second_pass
+    if not keep and second.spec.axes[along].span <= LONGEST_SPAN:
+        cycles[thin] = thin.cycles(first, *setting) + (2 if planar else 4) * second_pass
+    return min(cycles, key=cycles.__getitem__)
 
 
 def forward(x: Tensor, parameters: Any, axes: list[int], order: str, keep: bool) -> tuple[Tensor, Tensor]:
     """The output and, if `keep`, the map between the passes."""
-    weight, bias, second_weight, second_bias = parameters
-    (first, second), batch = _layers(tuple(axes), order, x.shape, weight.shape), x.shape[0]
-    layout, weight = result_format(x, weight), comb.dense_weight(weight)
-    planar, threads = layout == torch.contiguous_format, torch.get_num_threads()
-    launch = _fused(first, second, order, batch, planar, weight.is_contiguous(), threads) if batch else None
-    if launch is None:
-        between = comb.forward(x, weight, bias, first.spec, BETWEEN)
-        y = comb.forward(between, second_weight, second_bias, second.spec, layout)
-        return y, between if keep else x.new_empty(0)
-    y = new_image((batch, second.out_channels, *second.out_size))
-    between = new_image((batch, first.out_channels, *first.out_size)) if keep else x.new_empty(0)
-    small = (None if tensor is None else tensor.contiguous() for tensor in (bias, second_weight, second_bias))
-    launch(in_format(x, torch.channels_last), y, between if keep else None, weight, *small)
-    return in_format(y, layout), between
+    weight, *others = parameters
+    (first, second), batch, along = _layers(tuple(axes), order, x.shape, weight.shape), x.shape[0], int(order == "vh")
+    layout, threads = result_format(x, weight), torch.get_num_threads()
+    family = batch and family_for(first, second, along, batch, layout == torch.contiguous_format, keep, threads)
+    parameters = comb.dense_weight(weight), *(None if tensor is None else tensor.contiguous() for tensor in others)
+    if family is thin:
+        return thin.separable_forward(first, second, along, x, parameters, layout), x.new_empty(0)
+    if family is wide:
+        y = new_image((batch, second.out_channels, *second.out_size))
+        between = new_image((batch, first.out_channels, *first.out_size)) if keep else x.new_empty(0)
+        launch = strips_plan(first, second, along, batch, parameters[0].is_contiguous(), threads)
+        assert launch is not None
+        launch(in_format(x, torch.channels_last), y, between if keep else None, *parameters)
+        return in_format(y, layout), between
+    between = comb.forward(x, parameters[0], parameters[1], first.spec, BETWEEN)
+    y = comb.forward(between, parameters[2], parameters[3], second.spec, layout)
+    return y, between if keep else x.new_empty(0)
 
 
 def backward(

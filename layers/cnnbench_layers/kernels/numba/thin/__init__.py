@@ -5,6 +5,8 @@ and written in place.
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image, w
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.thin.bundles import convolve, correlate
 from cnnbench_layers.kernels.numba.thin.patches import best_patches
-from cnnbench_layers.kernels.numba.thin.plans import plan
+from cnnbench_layers.kernels.numba.thin.plans import plan, separable_plan
 from cnnbench_layers.kernels.numba.threads import Launch, threads_for
 
 KERNELS = (convolve, correlate)
@@ -37,7 +39,16 @@ def _plan(layer: Layer, pass_kind: int, source: Tensor, target: Tensor, weight: 
 
 def forward(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, layout: torch.memory_format) -> Tensor:
     x, y = _dense(x), new_image((x.shape[0], layer.out_channels, *layer.out_size), layout)
-    _plan(layer, FORWARD, x, y, weight)[0](weight, bias, x, y)
+    _plan(layer, FORWARD, x, y, weight)[0](weight, bias, x, y, None, None)
+    return y
+
+
+def separable_forward(
+    first: Layer, second: Layer, along: int, x: Tensor, parameters: Sequence[Any], layout: torch.memory_format
+) -> Tensor:
+    x, y = _dense(x), new_image((x.shape[0], second.out_channels, *second.out_size), layout)
+    setting = (x.is_contiguous(), y.is_contiguous()), parameters[0].is_contiguous(), torch.get_num_threads()
+    separable_plan(first, second, along, x.shape[0], *setting)(*parameters[:2], x, y, *parameters[2:])
     return y
 
 
@@ -47,8 +58,10 @@ def backward(
     grad, grad_x, grad_weight, grad_bias = _dense(grad), None, None, None
     if needs[1] or needs[2]:
         x = _dense(x)
-        grad_weight, grad_bias = weight_gradients(*_plan(layer, WEIGHT_GRADIENT, x, grad, weight), weight, x, grad)
+        grad_weight, grad_bias = weight_gradients(
+            *_plan(layer, WEIGHT_GRADIENT, x, grad, weight), weight, x, grad, None, None
+        )
     if needs[0]:
         grad_x = new_image(x.shape, layout)
-        _plan(layer, INPUT_GRADIENT, grad, grad_x, weight)[0](weight, None, grad, grad_x)
+        _plan(layer, INPUT_GRADIENT, grad, grad_x, weight)[0](weight, None, grad, grad_x, None, None)
     return grad_x, grad_weight, grad_bias

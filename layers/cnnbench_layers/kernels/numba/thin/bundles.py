@@ -15,10 +15,10 @@ from cnnbench_layers.kernels.numba.vector import add, at, divide, floats, ints, 
 # An instruction applies a list of taps to a list of pixels, for CHANNELS target channels.
 PIXELS, PIXEL_COUNT, TAPS, TAP_COUNT, FIRST, CHANNELS, CHANNEL_STEP, IS_UNIFORM, WIDTH = range(9)
 _FIELDS = (
-    "weight bias source target source_box target_box programs instructions pairs batch patch_rows patch_cols bundles "
-    "groups block_groups blocks sources targets slices slice_size leads taps group_weights "
-    "source_weight_step target_weight_step tap_step source_group target_pitch divisor backward target_at places_at "
-    "sums_at"
+    "weight bias source target second_weight second_bias source_box target_box programs instructions pairs batch "
+    "patch_rows patch_cols bundles groups block_groups blocks sources targets slices slice_size leads taps "
+    "group_weights source_weight_step target_weight_step tap_step source_group target_pitch divisor backward "
+    "second_pass result_pitch target_at result_at places_at sums_at"
 )
 
 
@@ -76,17 +76,42 @@ def _convolve_group(job: Any, group: int, index: int, source: Any, targets: Any,
             )
 
 
+@routine
+def _second_pass(job: Any, first: int, channels: int, between: Any, results: Any, no_bias: Any) -> None:
+    """A separable layer's: the same instruction for each channel."""
+    instruction = at(ints(job.programs), job.second_pass * WIDTH)
+    for channel in range(channels):
+        convolve_tiles(
+            1,
+            at(results, channel * job.result_pitch),
+            0,
+            at(floats(job.second_weight), (first + channel) * instruction[TAP_COUNT]),
+            0,
+            at(between, channel * job.target_pitch),
+            at(ints(job.pairs), instruction[PIXELS]),
+            instruction[PIXEL_COUNT],
+            at(ints(job.pairs), instruction[TAPS]),
+            instruction[TAP_COUNT],
+            0,
+            at(floats(job.second_bias), first + channel) if job.second_bias else no_bias,
+            0,
+        )
+
+
 @kernel(_FIELDS)
 def convolve(job: Any, item: int, scratch: int) -> None:
     sources, targets, places = floats(scratch), floats(scratch + 4 * job.target_at), ints(scratch + 4 * job.places_at)
     no_bias, bundle, first = floats(scratch + 4 * job.sums_at), item // job.blocks, item % job.blocks * job.block_groups
-    no_bias[0] = 0
+    no_bias[0], groups = 0, min(job.block_groups, job.groups - first)
     for index in range(job.slices):
         channel = first * job.sources + index * job.slice_size
         read_box(job, ints(job.source_box), sources, floats(job.source), places, bundle, channel)
-        for local in range(min(job.block_groups, job.groups - first)):
+        for local in range(groups):
             source, target = at(sources, local * job.source_group), at(targets, local * job.targets * job.target_pitch)
             _convolve_group(job, first + local, index, source, target, no_bias)
+    if job.second_pass:
+        between, targets = targets, floats(scratch + 4 * job.result_at)
+        _second_pass(job, first * job.targets, groups * job.targets, between, targets, no_bias)
     write_box(job, ints(job.target_box), targets, floats(job.target), places, bundle, first * job.targets)
 
 

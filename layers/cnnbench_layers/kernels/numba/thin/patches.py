@@ -5,7 +5,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from cnnbench_layers.kernels.numba.layer import INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, Walk, ceil_div
+from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, Walk, ceil_div
 from cnnbench_layers.kernels.numba.target import LANES, UNIT
 
 # In vectors per thread: what stays in the L2 cache, and the most that is allowed.
@@ -95,10 +95,10 @@ def _cuts(walk: Walk) -> list[tuple[Extent, Extent]]:
     return cuts
 
 
-def _cycles(layer: Layer, pass_kind: int, patches: Patches, kinds: int) -> float:
+def _cycles(layer: Layer, pass_kind: int, patches: Patches, kinds: int, taps: int) -> float:
     """For one bundle, block and slice. `kinds` is how many kinds of target pixel there are."""
     source, target = patches.source, patches.target
-    weights = patches.slice_size * target.extents[0].length * layer.taps
+    weights = patches.slice_size * target.extents[0].length * taps
     channels = layer.in_per_group if pass_kind == INPUT_GRADIENT else ceil_div(layer.out_per_group, layer.parities)
     rows, pixels = min(channels, len(UNIT.thin_columns)), target.extents[1].length * target.extents[2].length
     present, scratch = min(kinds, pixels), source.vectors + target.vectors
@@ -116,8 +116,10 @@ def _cycles(layer: Layer, pass_kind: int, patches: Patches, kinds: int) -> float
 
 
 @functools.lru_cache(512)
-def best_patches(layer: Layer, batch: int, pass_kind: int, planar: tuple[bool, bool], threads: int) -> Patches:
-    """`planar` is for the source and the target."""
+def best_patches(
+    layer: Layer, batch: int, pass_kind: int, planar: tuple[bool, bool], threads: int, taps: int = 0
+) -> Patches:
+    """`planar` is for the source and the target. `taps` is how many are applied, if not the whole kernel."""
     backward, groups = pass_kind == INPUT_GRADIENT, layer.spec.groups
     per_group = (layer.in_per_group, layer.out_per_group)[:: -1 if backward else 1]
     # Channels-last, a block must fill its squares.
@@ -136,6 +138,24 @@ def best_patches(layer: Layer, batch: int, pass_kind: int, planar: tuple[bool, b
             patches = Patches(0, source, target, block_groups, slice_size)
             blocks, *counts = patches.counts
             items = ceil_div(blocks * ceil_div(batch * math.prod(counts), LANES), threads) * threads
-            cycles = items * slices * _cycles(layer, pass_kind, patches, down.target_step * across.target_step)
+            cycles = (
+                items
+                * slices
+                * _cycles(layer, pass_kind, patches, down.target_step * across.target_step, taps or layer.taps)
+            )
             options.append(patches._replace(cycles=cycles))
     return min(options, key=lambda option: option.cycles)
+
+
+def separable_patches(
+    first: Layer, second: Layer, along: int, batch: int, planar: tuple[bool, bool], threads: int
+) -> tuple[Patches, Patches]:
+    """For each pass, with the map between them in scratch alone. The second runs along the axis `along`."""
+    axes = list(first.spec.axes)
+    axes[along] = second.spec.axes[along]._replace(before=axes[along].before, after=axes[along].after)
+    whole = first._replace(spec=first.spec._replace(rows=axes[0], cols=axes[1]))
+    patches = best_patches(whole, batch, FORWARD, planar, threads, first.taps + 1)
+    extents = list(patches.target.extents)
+    extents[1 + along] = patches.source.extents[1 + along]._replace(shift=0)
+    between = Box((extents[0], extents[1], extents[2]), planar=True)
+    return patches._replace(target=between), patches._replace(source=between)

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cnnbench_layers.kernels.numba.layer import INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, ceil_div
+from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, ceil_div
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.thin.boxes import PLACES
 from cnnbench_layers.kernels.numba.thin.bundles import convolve, correlate
-from cnnbench_layers.kernels.numba.thin.patches import Patches, best_patches
+from cnnbench_layers.kernels.numba.thin.patches import Patches, best_patches, separable_patches
 from cnnbench_layers.kernels.numba.threads import Launch, balancing_factor, scratch_areas, threads_for
 
 Pairs = list[tuple[int, int]]
@@ -49,10 +49,8 @@ def _program(
         for (u, r), (v, c) in itertools.product(down.links(row), across.links(col)):
             shift = (r - top.shift) * source_pitches[0] + (c - left.shift) * source_pitches[1]
             read = _output_channels(layer, layer.parity(r, c), lead) if backward else (inputs, inputs)
-            tap, (weighted, unweighted) = (
-                u * across.axis.kernel + v,
-                ([k for k in ks[:depth] if k < depth] for ks in read),
-            )
+            weighted, unweighted = (range(ks.start, min(ks.stop, depth), ks.step) for ks in read)
+            tap = u * across.axis.kernel + v
             taps += [(shift + k * channel_pitch, k * weight_steps[0] + tap * weight_steps[1]) for k in weighted]
             summed += [(shift + k * channel_pitch, 0) for k in unweighted if tap == centre_tap]
         yield pixels, sorted(taps), convolved, False
@@ -65,32 +63,62 @@ def plan(
     layer: Layer, batch: int, pass_kind: int, planar: tuple[bool, bool], planar_weight: bool, available: int
 ) -> tuple[Launch, int]:
     """The launch and, for the weight gradient, how many copies of it that writes."""
+    threads = threads_for(layer.work(batch), available)
+    patches = best_patches(layer, batch, pass_kind, planar, threads)
+    return _launch(layer, batch, pass_kind, patches, planar_weight, threads)
+
+
+@functools.lru_cache(256)
+def separable_plan(
+    first: Layer, second: Layer, along: int, batch: int, planar: tuple[bool, bool], planar_weight: bool, available: int
+) -> Launch:
+    threads = threads_for(first.work(batch), available)
+    patches, last = separable_patches(first, second, along, batch, planar, threads)
+    return _launch(first, batch, FORWARD, patches, planar_weight, threads, (second, last))[0]
+
+
+def _launch(
+    layer: Layer,
+    batch: int,
+    pass_kind: int,
+    patches: Patches,
+    planar_weight: bool,
+    threads: int,
+    second_pass: tuple[Layer, Patches] | None = None,
+) -> tuple[Launch, int]:
     backward, correlates = pass_kind == INPUT_GRADIENT, pass_kind == WEIGHT_GRADIENT
-    threads, steps = threads_for(layer.work(batch), available), layer.weight_steps(planar_weight)
-    patches, order = best_patches(layer, batch, pass_kind, planar, threads), -1 if backward else 1
+    steps, order = layer.weight_steps(planar_weight), -1 if backward else 1
     sources, targets = (layer.in_per_group, layer.out_per_group)[::order]
     source_step, target_step = (steps["in_step"], steps["out_step"])[::order]
     slices, size = ceil_div(sources, patches.slice_size), patches.slice_size
     leads = 2 if layer.spec.groups > 1 and layer.out_per_group % 2 else 1
     depths = [size, sources - (slices - 1) * size][:slices]
     weight_steps = (layer.taps, 1) if correlates else (source_step, steps["tap_step"])
+    programs = [
+        _program(layer, patches, backward, weight_steps, *each) for each in itertools.product(range(leads), depths)
+    ]
+    last = patches
+    if second_pass:
+        last = second_pass[1]
+        programs.append(_program(*second_pass, False, (0, 1), 0, 1))
     instructions, pairs = [], Pairs()
-    for lead, depth in itertools.product(range(leads), depths):
-        for pixels, taps, channels, is_uniform in _program(layer, patches, backward, weight_steps, lead, depth):
-            lists = 2 * len(pairs), len(pixels), 2 * (len(pairs) + len(pixels)), len(taps)
-            instructions.append([*lists, channels.start, len(channels), channels.step, is_uniform])
-            pairs += pixels + taps
-    tables = patches.source.table(), patches.target.table(), instructions, pairs
+    for pixels, taps, channels, is_uniform in itertools.chain(*programs):
+        lists = 2 * len(pairs), len(pixels), 2 * (len(pairs) + len(pixels)), len(taps)
+        instructions.append([*lists, channels.start, len(channels), channels.step, is_uniform])
+        pairs += pixels + taps
+    tables = patches.source.table(), last.target.table(), instructions, pairs
     names = "source_box", "target_box", "programs", "pairs"
     arrays = {name: np.array(table, np.int64) for name, table in zip(names, tables, strict=True)}
-    blocks, patch_rows, patch_cols = patches.counts
+    blocks, patch_rows, patch_cols = last.counts
     bundles = ceil_div(batch * patch_rows * patch_cols, LANES)
     parts = min(bundles, balancing_factor(blocks * slices, threads))
     launch = (correlate if correlates else convolve).prepare(
         threads,
         blocks * (parts * slices if correlates else bundles),
         owners=arrays,
-        instructions=len(instructions) // (leads * len(depths)),
+        instructions=(len(instructions) - bool(second_pass)) // (leads * len(depths)),
+        second_pass=len(instructions) - 1 if second_pass else 0,
+        result_pitch=last.target.pitches[0],
         batch=batch,
         patch_rows=patch_rows,
         patch_cols=patch_cols,
@@ -116,6 +144,7 @@ def plan(
         **scratch_areas(
             source=LANES * patches.source.vectors,
             target=LANES * patches.target.vectors,
+            result=LANES * last.target.vectors if second_pass else 0,
             places=2 * PLACES,
             sums=LANES * (patches.block_groups * targets * (size * layer.taps + 1) if correlates else 1),
         ),
