@@ -113,7 +113,7 @@ def _baseline(case: Case, layouts: Iterable[str]) -> Entrant:
 def verified_candidate(case: Case) -> tuple[Entrant, float | None]:
     """The filter and its error against the reference. Call it with the settings applied."""
     entry, conv = case.filter, case.workload.conv
-    candidate = _candidate(case, case.stock_layouts if entry.name == "standard" else entry.layouts)
+    candidate = _candidate(case, [each for each in entry.layouts if each in case.stock_layouts] or entry.layouts)
     if not entry.has_reference:
         return candidate, None
     return candidate, error_against(entry.build(conv, "reference"), list(candidate.calls.values()), case.settings)

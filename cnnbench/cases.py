@@ -41,9 +41,11 @@ class Case:
 
     @property
     def stock_layouts(self) -> tuple[str, ...]:
-        """Those in which the standard layer is safe to run."""
+        """Those in which the standard layer is safe to run. The filter gets no others, which would flatter it."""
         conv = self.workload.conv
-        broken = breaks_channels_last(conv.cin // conv.groups, self.workload.size[1], *costs.axes_of(conv))
+        broken = breaks_channels_last(
+            conv.cin // conv.groups, self.workload.size[1], *costs.axes_of(conv), self.pass_name == "train"
+        )
         return ("channels-first",) if broken and self.settings.device == "cpu" else tuple(LAYOUTS)
 
     def result(self, status: Status, reason: str | None, measurement: Measurement | None = None) -> LayerResult:

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from cnnbench.analysis import Interval, median_time
+from cnnbench.phrases import describe_workload
 from cnnbench.records import LayerResult, Machine, Profile, Race, Settings
-from cnnbench.report.layer import describe_workload
 from cnnbench.slowdown import Slowdown, between
 
 # These say nothing about the conditions of a measurement.

@@ -1,8 +1,10 @@
 """What reaches the user on standard error: notes, and errors as one message with no traceback."""
 
+import logging
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 
@@ -36,3 +38,28 @@ def summary(error: Exception) -> str:
     """One line for a table. A compiler's message ends with its cause, so a long one keeps its end."""
     text = " ".join(str(error).split())[-300:].rstrip(".")
     return text if isinstance(error, Failure) else f"{type(error).__name__}: {text}"
+
+
+class _OnceEach(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) not in self._seen:
+            self._seen.add(text)
+            note(text)
+
+
+@contextmanager
+def library_notes() -> Iterator[None]:
+    """Show what the layers log, such as that kernels are compiling."""
+    logger, handler = logging.getLogger("cnnbench_layers"), _OnceEach()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

@@ -25,7 +25,7 @@ def between(old: Race, new: Race, cases: int, same_baseline: bool, same_hardware
     """New time over old. The ranges of all `cases` hold together with 95% confidence.
 
     Any change in the time of a baseline that is the same is the machine's. A change then counts only as far as it
-    shows both in the filter's time and relative to the baseline.
+    shows both in the filter's time and relative to the baseline. The range covers either reading.
     """
     everything = [(list(range(len(old.rounds))), list(range(len(new.rounds))))]
     groups = _by_placement(old, new) if same_hardware else everything
@@ -44,10 +44,12 @@ def between(old: Race, new: Race, cases: int, same_baseline: bool, same_hardware
         return centre, math.hypot(*(math.log(i.high / i.value) for i in own)) + math.log1p(allowance), allowance
 
     centre, reach, allowance = change([[[1.0] * len(block) for block in race.candidate] for race in (old, new)])
+    relative = centre
     if same_baseline:
         relative, reach, allowance = change([old.baseline, new.baseline])
         centre = statistics.median((centre, relative, 0))
-    return Slowdown(around(centre, reach), allowance)
+    low, high = around(min(centre, relative), reach).low, around(max(centre, relative), reach).high
+    return Slowdown(Interval(math.exp(centre), low, high), allowance)
 
 
 def _by_placement(old: Race, new: Race) -> Groups:

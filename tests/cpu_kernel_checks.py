@@ -15,7 +15,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from cnnbench_layers import CombConv2d, FusedConvPool2d, SpatialSeparableConv2d
-from cnnbench_layers.kernels.numba import comb, separable, target
+from cnnbench_layers.kernels.numba import convolution, separable, target
 from cnnbench_layers.kernels.numba.wide.strips import strips_plan
 from comb_checks import assert_matches_reference, comb_calls
 
@@ -56,7 +56,7 @@ def _fencing(make):
 @given(call=comb_calls(), kind=st.sampled_from(["comb", "comb", "fused", "hv", "vh"]))
 def check_family(family, call, kind):
     options, shape, layouts = call
-    if family is comb.depthwise:
+    if family is convolution.depthwise:
         channels = options["in_channels"]
         options |= {"out_channels": channels, "groups": channels}
     plain = {name: value for name, value in options.items() if name not in ("interleave", "phase", "uniform")}
@@ -69,11 +69,11 @@ def check_family(family, call, kind):
         module = SpatialSeparableConv2d(**plain, order=kind, impl="numba")
 
     def in_one_kernel(first, second, along, batch, planar, keep, threads):
-        fuses = {comb.wide: strips_plan(first, second, along, batch, True, threads), comb.thin: not keep}
+        fuses = {convolution.wide: strips_plan(first, second, along, batch, True, threads), convolution.thin: not keep}
         return family if fuses.get(family) else None
 
     with (
-        mock.patch.object(comb, "family_for", lambda *_: family),
+        mock.patch.object(convolution, "family_for", lambda *_: family),
         mock.patch.object(separable, "family_for", in_one_kernel),
     ):
         check(module, shape, layouts)
@@ -81,5 +81,5 @@ def check_family(family, call, kind):
 
 if __name__ == "__main__":
     assert target.UNIT.name == sys.argv[1], target.UNIT
-    for each in comb.FAMILIES:
+    for each in convolution.FAMILIES:
         check_family(each)

@@ -1,6 +1,5 @@
 """Results go to standard output and to files; progress and notes go to standard error."""
 
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from cnnbench.errors import BadInput, Failure, note, write_now
+from cnnbench.errors import BadInput, Failure, library_notes, note, write_now
 from cnnbench.files import check_writable, readable, replacing, write_text
 
 if TYPE_CHECKING:
@@ -145,31 +144,6 @@ def resumable(folder: Path, units: str) -> Iterator[None]:
     except KeyboardInterrupt:
         note(f"Interrupted. Finished {units} are saved in {folder}; add --resume to continue.")
         raise typer.Exit(130) from None
-
-
-class _OnceEach(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if (text := record.getMessage()) not in self._seen:
-            self._seen.add(text)
-            note(text)
-
-
-@contextmanager
-def library_notes() -> Iterator[None]:
-    """Show what the layers log, such as that kernels are compiling."""
-    logger, handler = logging.getLogger("cnnbench_layers"), _OnceEach()
-    level = logger.level
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column
 
 from cnnbench.cli.output import occasional_notes
+from cnnbench.phrases import duration
 from cnnbench.records import Network
-from cnnbench.report.document import duration
 
 if TYPE_CHECKING:
     from cnnbench.train.job import Job

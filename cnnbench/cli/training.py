@@ -11,7 +11,7 @@ from cnnbench import folder, models, usercode
 from cnnbench.cli import output
 from cnnbench.cli.progress import TrainingProgress
 from cnnbench.data import Dataset
-from cnnbench.errors import BadInput, Failure
+from cnnbench.errors import BadInput, Failure, library_notes
 from cnnbench.measure.environment import configured, describe_machine, profile_of, resolve_settings
 from cnnbench.measure.memory import is_out_of_memory
 from cnnbench.pools import LocalPool, Pool
@@ -62,7 +62,7 @@ def _train_here(job: Job, dataset: Dataset, out: Path, epoch_seconds: Mapping[Ne
     try:
         with (
             configured(job.settings, job.recipe.graph) as device,
-            output.library_notes(),
+            library_notes(),
             usercode.explained(f"Training {source}") if ":" in source else nullcontext(),
             TrainingProgress(job, weights) as progress,
         ):

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from cnnbench.errors import BadInput
 from cnnbench.models.lenet import LeNet
+from cnnbench.phrases import dimensions
 from cnnbench.pictures.canvas import without_ticks
 from cnnbench.pictures.subjects import Subjects
 from cnnbench.pictures.trained import Trained
-from cnnbench.report.document import dimensions
 
 # In inches.
 WIDTH = 7.0

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from cnnbench.errors import BadInput
+from cnnbench.phrases import dimensions
 from cnnbench.pictures.canvas import label, without_ticks
 from cnnbench.pictures.subjects import UNKNOWN, Subjects
 from cnnbench.pictures.trained import Trained
-from cnnbench.report.document import dimensions
 
 PANEL = 1.3  # inches
 

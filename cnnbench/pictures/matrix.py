@@ -5,8 +5,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from cnnbench.papers import probes
+from cnnbench.phrases import dimensions
 from cnnbench.pictures.canvas import CONVOLVED, UNIFORM, cell_borders
-from cnnbench.report.document import dimensions
 
 MOST_LABELLED_COLUMNS = 36
 

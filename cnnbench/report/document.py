@@ -83,14 +83,3 @@ def interval(speedup: Interval | None) -> str:
 
 def speedup_columns(speedup: Interval | None) -> dict[str, float | None]:
     return dict(zip(("speedup", "speedup_low", "speedup_high"), speedup or [None] * 3, strict=True))
-
-
-def dimensions(pair: Sequence[int]) -> str:
-    return "x".join(map(str, pair))
-
-
-def duration(seconds: float) -> str:
-    for size, unit in ((86400, "days"), (3600, "h"), (60, "min")):
-        if seconds >= 1.5 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.0f} s"

@@ -6,8 +6,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from cnnbench.analysis import Comparison, Performance, race_warnings
+from cnnbench.phrases import describe_workload, square_or_pair
 from cnnbench.printed import PRINTED
-from cnnbench.records import USERS_CLAIM, LayerResult, Machine, Measurement, Mode, Profile, Telemetry, Workload
+from cnnbench.records import USERS_CLAIM, LayerResult, Machine, Measurement, Mode, Profile, Telemetry
 from cnnbench.report import plots
 from cnnbench.report.document import (
     MISSING,
@@ -16,7 +17,6 @@ from cnnbench.report.document import (
     Notes,
     Table,
     abbreviated,
-    dimensions,
     exact,
     fixed,
     interval,
@@ -117,27 +117,6 @@ def sections(results: Sequence[LayerResult], machine: Machine, kernels: bool, br
             yield from _footnotes(rows)
         if kernels:
             yield from kernel_tables(group)
-
-
-def describe_workload(work: Workload) -> str:
-    conv = work.conv
-    parts = [dimensions(conv.kernel), f"{conv.cin} to {conv.cout} channels", f"input {dimensions(work.size)}"]
-    parts += [f"batch {work.batch}", f"padding {conv.padding if conv.padding == 'same' else _short(conv.padding)}"]
-    unusual = {
-        f"stride {_short(conv.stride)}": conv.stride != (1, 1),
-        f"dilation {_short(conv.dilation)}": conv.dilation != (1, 1),
-        f"{conv.groups} groups": conv.groups != 1,
-        "no bias": not conv.bias,
-        "not interleaved": not conv.interleave,
-        "phase 1": conv.phase == 1,
-        "uniform mean": conv.uniform == "mean",
-        "no input gradient": not work.input_grad,
-    }
-    return ", ".join(parts + [text for text, applies in unusual.items() if applies])
-
-
-def _short(pair: Any) -> int | str:
-    return pair[0] if pair[0] == pair[1] else dimensions(pair)
 
 
 def _setting(result: LayerResult, rows: list[Row], machine: Machine) -> Iterator[str]:
@@ -293,14 +272,14 @@ def case_columns(result: LayerResult) -> dict[str, Any]:
         "filter": result.filter,
         "impl": result.measurement.candidate.impl if result.measurement else result.impl,
         "pass": result.pass_name,
-        "k": _short(conv.kernel),
+        "k": square_or_pair(conv.kernel),
         "cin": conv.cin,
         "cout": conv.cout,
-        "size": _short(work.size),
+        "size": square_or_pair(work.size),
         "batch": work.batch,
-        "padding": conv.padding if conv.padding == "same" else _short(conv.padding),
-        "stride": _short(conv.stride),
-        "dilation": _short(conv.dilation),
+        "padding": conv.padding if conv.padding == "same" else square_or_pair(conv.padding),
+        "stride": square_or_pair(conv.stride),
+        "dilation": square_or_pair(conv.dilation),
         **{name: getattr(conv, name) for name in ("groups", "bias", "interleave", "phase", "uniform")},
         "next_k": work.next_k,
         "input_grad": work.input_grad,

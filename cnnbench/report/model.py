@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cnnbench.analysis import Interval, compared, is_uncertain, median_time, paired_speedup, race_warnings
+from cnnbench.phrases import describe_workload, dimensions
 from cnnbench.records import ModelLayer, Profile, Study, Total, Whole
 from cnnbench.report import plots
 from cnnbench.report.document import (
@@ -15,7 +16,6 @@ from cnnbench.report.document import (
     Notes,
     Table,
     abbreviated,
-    dimensions,
     exact,
     fixed,
     interval,
@@ -23,7 +23,7 @@ from cnnbench.report.document import (
     significant,
     speedup_columns,
 )
-from cnnbench.report.layer import data_row, describe_workload
+from cnnbench.report.layer import data_row
 from cnnbench.report.machine import device_line, provenance
 
 METHOD = (

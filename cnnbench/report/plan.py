@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from cnnbench.analysis import is_busy
+from cnnbench.phrases import duration
 from cnnbench.records import Data, Network, Recipe, Settings
-from cnnbench.report.document import Block, Document, Notes, Table, duration, exact, significant
+from cnnbench.report.document import Block, Document, Notes, Table, exact, significant
 from cnnbench.report.training import describe_recipe
 
 

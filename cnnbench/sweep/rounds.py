@@ -18,7 +18,7 @@ def same_machine(one: Machine | None, other: Machine | None) -> bool:
 
 
 def extended(rounds: Sequence[LayerResult], latest: LayerResult) -> list[LayerResult]:
-    """A fault stays only until a later round succeeds. Times from two machines are never mixed."""
+    """A fault that a resumed sweep gets past is dropped. Times from two machines are never mixed."""
     kept = [r for r in rounds if r.measurement and (not latest.measurement or same_machine(r.machine, latest.machine))]
     return [*kept, latest]
 
@@ -32,7 +32,7 @@ def is_finished(rounds: Sequence[LayerResult], most: int) -> bool:
     if not rounds:
         return False
     result = joined(rounds)
-    if result.measurement is None or len(rounds) >= most:
+    if result.measurement is None or rounds[-1].measurement is None or len(rounds) >= most:
         return True
     race = result.measurement.race
     speedup = paired_speedup(race.baseline, race.candidate, race.rounds)
@@ -44,9 +44,10 @@ def joined(rounds: Sequence[LayerResult]) -> LayerResult:
 
     Disturbed rounds are left out if two others remain. Otherwise their load stays in the record, and is a warning.
     """
-    if rounds[-1].measurement is None:
+    measured = [result for result in rounds if result.measurement]
+    if rounds[-1].status == "failed" or not measured:  # a late skip, as for a dip in free memory, loses nothing
         return rounds[-1]
-    first, *others = quiet if len(quiet := undisturbed(rounds)) > 1 else rounds
+    first, *others = quiet if len(quiet := undisturbed(measured)) > 1 else measured
     assert first.measurement is not None
     races = [result.measurement.race for result in (first, *others) if result.measurement]
     loads = [race.other_load for race in races if race.other_load is not None]

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from cnnbench.filters import FILTERS
+from cnnbench.phrases import duration
 from cnnbench.pools import Crash, LocalPool, Pool
 from cnnbench.records import LayerResult, Machine
-from cnnbench.report.document import duration
 from cnnbench.sweep import journal, points
 from cnnbench.sweep.points import Point
 from cnnbench.sweep.rounds import extended, is_finished, joined, undisturbed

@@ -22,6 +22,11 @@ class UnsupportedCall(RuntimeError):
         return f"impl={self.impl!r} cannot serve this call: {self.reason}"
 
 
+def suits_cpu_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> bool:
+    """A rule, not a race: on the CPU a seeded run must give the same weights every time."""
+    return cpu_kernels.plans_quickly(spec) and not kernel_obstacle("numba", x, weight, bias, spec)
+
+
 def unless_refused(impl: str, obstacle: str | None) -> str:
     if obstacle:
         raise UnsupportedCall(impl, obstacle)
@@ -35,6 +40,11 @@ def kernel_obstacle(backend: str, x: Tensor, weight: Tensor, bias: Tensor | None
     if bias is not None and bias.shape != (channels,):
         return f"the bias's shape {tuple(bias.shape)} does not fit the weight"
     return operand_obstacle(x, weight, bias) or (cpu_kernels if backend == "numba" else gpu_kernels).obstacle(x)
+
+
+def check_unchanged(grad: Tensor, *saved: Tensor) -> None:
+    if reason := operand_obstacle(grad, *saved):
+        raise RuntimeError(f"a saved tensor changed between the forward and the backward pass: {reason}")
 
 
 def is_transformed() -> bool:

@@ -6,14 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from cnnbench_layers import comb_stock, ops, stock, trial
-from cnnbench_layers.choice import IMPLS, kernel_obstacle, unless_refused, wants_stock_operators
+from cnnbench_layers.choice import IMPLS, kernel_obstacle, suits_cpu_kernels, unless_refused, wants_stock_operators
 from cnnbench_layers.geometry import (
     ConvSpec,
     IntOrPair,
     Padding,
     check_channels,
     check_choice,
-    check_input,
     resolve_axes,
 )
 
@@ -68,9 +67,7 @@ class CombConv2d(nn.Module):
         return ConvSpec(*self.axes, self.groups, bool(self.interleave), self.phase % 2, divisor)
 
     def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The checked, batched input with the weight and bias, all cast as autocast asks."""
-        check_input(x.shape, self.in_channels, *self.axes)
-        return stock.autocast_operands(x if x.dim() == 4 else x.unsqueeze(0), self.weight, self.bias)
+        return stock.operands(x, self.in_channels, self.axes, self.weight, self.bias)
 
     def implementation(self, x: Tensor) -> str:
         """The implementation that a call on `x` uses."""
@@ -109,4 +106,4 @@ def choose(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, spec: Conv
     if x.is_cuda and not kernel_obstacle("triton", x, weight, bias, spec):
         runner = functools.partial(run, spec=spec)
         return trial.fastest(("comb", spec), runner, (x, weight, bias), stock_impls=("reference", "torch"))
-    return "reference" if kernel_obstacle("numba", x, weight, bias, spec) else "numba"
+    return "numba" if suits_cpu_kernels(x, weight, bias, spec) else "reference"

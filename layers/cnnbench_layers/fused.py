@@ -4,14 +4,20 @@ import torch
 from torch import Tensor, nn
 
 from cnnbench_layers import ops, reference, stock
-from cnnbench_layers.choice import IMPLS, UnsupportedCall, kernel_obstacle, unless_refused, wants_stock_operators
+from cnnbench_layers.choice import (
+    IMPLS,
+    UnsupportedCall,
+    kernel_obstacle,
+    suits_cpu_kernels,
+    unless_refused,
+    wants_stock_operators,
+)
 from cnnbench_layers.geometry import (
     ConvSpec,
     IntOrPair,
     Padding,
     check_channels,
     check_choice,
-    check_input,
     fused_axes,
 )
 
@@ -49,9 +55,7 @@ class FusedConvPool2d(nn.Module):
         stock.initialise(self.weight, self.bias)
 
     def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The checked, batched input with the weight and bias, all cast as autocast asks."""
-        check_input(x.shape, self.in_channels, *self.axes)
-        return stock.autocast_operands(x if x.dim() == 4 else x.unsqueeze(0), self.weight, self.bias)
+        return stock.operands(x, self.in_channels, self.axes, self.weight, self.bias)
 
     def implementation(self, x: Tensor) -> str:
         """The implementation that a call on `x` uses."""
@@ -70,8 +74,8 @@ class FusedConvPool2d(nn.Module):
 
     def _choose(self, x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> str:
         if self.impl == "auto":
-            stock_only = wants_stock_operators(x, weight) or kernel_obstacle("numba", x, weight, bias, spec)
-            return "torch" if stock_only else "numba"
+            usable = not wants_stock_operators(x, weight) and suits_cpu_kernels(x, weight, bias, spec)
+            return "numba" if usable else "torch"
         check_choice("impl", self.impl, IMPLS)
         if self.impl == "triton":
             raise UnsupportedCall(self.impl, "on a GPU the fused filter is one stock convolution and has no kernel")

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from cnnbench_layers import ops
+from cnnbench_layers.choice import check_unchanged
 from cnnbench_layers.geometry import ConvSpec
 from cnnbench_layers.layout import new_gradients
 
@@ -66,6 +67,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int]) -
 def _convolve_backward(
     cells: Tensor, uniform: Tensor, x: Tensor, weight: Tensor, spec: list[int], needs: list[bool]
 ) -> list[Tensor]:
+    check_unchanged(cells, x, weight)
     gradients = ops.kernels("numba").backward_halves(cells, uniform, x, weight, ConvSpec.unflatten(spec), needs)
     return ops.only_needed(gradients, needs)
 

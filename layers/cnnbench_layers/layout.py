@@ -9,14 +9,11 @@ from cnnbench_layers.geometry import Axis
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Whether channels are the innermost axis and, where sizes of 1 leave it open, were meant to be."""
+    """As torch guesses it from the strides, also where sizes of 1 make both layouts the same bytes."""
     _, channels, height, width = tensor.shape
-    _, channel_step, row_step, col_step = tensor.stride()
-    if height * width == 1:
-        return False  # both layouts are the same bytes
-    if channels == 1:
-        return channel_step == 1
-    return channel_step < (col_step if width > 1 else row_step) and channel_step != 0
+    image_step, channel_step, row_step, col_step = tensor.stride()
+    in_order = 0 < channel_step * channels <= col_step and col_step * width <= row_step
+    return in_order and channel_step != row_step * height <= image_step
 
 
 def result_format(x: Tensor, weight: Tensor) -> torch.memory_format:

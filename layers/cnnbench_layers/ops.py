@@ -1,6 +1,6 @@
 """The convolution kernels as torch operators, with their shapes, gradients and FLOP formulas.
 
-A backend is a package under `kernels` whose `comb` module has `forward` and `backward`. Comb and ordinary
+A backend is a module under `kernels` with `forward` and `backward`. Comb and ordinary
 convolution differ only in their spec, and have separate operators so that a profile names what ran.
 """
 
@@ -16,12 +16,13 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from cnnbench_layers import comb_stock, eager, stock
-from cnnbench_layers.choice import is_transformed
+from cnnbench_layers.choice import check_unchanged, is_transformed
 from cnnbench_layers.geometry import ConvSpec, unflatten_axes
 from cnnbench_layers.layout import new_gradients, new_output
 
 # Not `custom_op`: its first call imports the compiler stack, which takes over a second.
 LIBRARY = torch.library.Library("cnnbench", "FRAGMENT")
+BACKENDS = {"numba": "numba.convolution", "triton": "triton.comb"}
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -35,7 +36,7 @@ def define(schema: str, implementation: Any, fake: Any) -> Any:
 
 @functools.cache
 def kernels(backend: str) -> ModuleType:
-    return importlib.import_module(f"cnnbench_layers.kernels.{backend}.comb")
+    return importlib.import_module(f"cnnbench_layers.kernels.{BACKENDS[backend]}")
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int], backend: str) -> Tensor:
@@ -49,6 +50,7 @@ def _forward_fake(x: Tensor, weight: Tensor, bias: Tensor | None, spec: list[int
 def _backward(
     grad: Tensor, x: Tensor, weight: Tensor, spec: list[int], backend: str, needs: list[bool]
 ) -> list[Tensor]:
+    check_unchanged(grad, x, weight)
     return only_needed(kernels(backend).backward(grad, x, weight, ConvSpec.unflatten(spec), tuple(needs)), needs)
 
 

@@ -12,10 +12,8 @@ from cnnbench_layers.geometry import (
     Padding,
     check_channels,
     check_choice,
-    check_input,
     fused_axes,
     resolve_axes,
-    separable_passes,
 )
 from cnnbench_layers.kernels import numba as cpu_kernels
 from cnnbench_layers.kernels import triton as gpu_kernels
@@ -56,22 +54,24 @@ class SpatialSeparableConv2d(nn.Module):
             order,
             impl,
         )
-        first, second = ((r.kernel, c.kernel) for r, c in separable_passes(rows, cols, order))
+        first, second = self._pass_sizes()
         self.first_weight, self.first_bias = stock.new_parameters(
             (out_channels, in_channels // groups, *first), bias, device, dtype
         )
         self.second_weight, self.second_bias = stock.new_parameters((out_channels, 1, *second), bias, device, dtype)
         self.reset_parameters()
 
+    def _pass_sizes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        horizontal, vertical = (1, self.axes[1].kernel), (self.axes[0].kernel, 1)
+        return (horizontal, vertical) if self.order == "hv" else (vertical, horizontal)
+
     def reset_parameters(self) -> None:
         stock.initialise(self.first_weight, self.first_bias)
         stock.initialise(self.second_weight, self.second_bias)
 
     def operands(self, x: Tensor) -> tuple[Any, ...]:
-        """The checked, batched input with each pass's weight and bias, all cast as autocast asks."""
-        check_input(x.shape, self.in_channels, *self.axes)
         parameters = (self.first_weight, self.first_bias, self.second_weight, self.second_bias)
-        return stock.autocast_operands(x if x.dim() == 4 else x.unsqueeze(0), *parameters)
+        return stock.operands(x, self.in_channels, self.axes, *parameters)
 
     def implementation(self, x: Tensor) -> str:
         """The implementation that a call on `x` uses."""
@@ -108,7 +108,7 @@ class SpatialSeparableConv2d(nn.Module):
 
     def _obstacle(self, backend: str, operands: tuple[Any, ...]) -> str | None:
         (rows, cols), channels = self.axes, self.out_channels
-        first, second = ((1, cols.kernel), (rows.kernel, 1))[:: 1 if self.order == "hv" else -1]
+        first, second = self._pass_sizes()
         shapes = (channels, self.in_channels // self.groups, *first), (channels,), (channels, 1, *second), (channels,)
         for parameter, shape in zip(operands[1:], shapes, strict=True):
             if parameter is not None and parameter.shape != shape:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from cnnbench_layers import eager, ops, stock
+from cnnbench_layers.choice import check_unchanged
 from cnnbench_layers.geometry import separable_passes, unflatten_axes
 from cnnbench_layers.layout import new_gradients, new_output
 
@@ -36,6 +37,7 @@ def _forward_fake(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tens
 
 
 def _backward(grad: Tensor, x: Tensor, between: Tensor, *arguments: Any) -> list[Tensor]:
+    check_unchanged(grad, x, between, *arguments[:2])
     return ops.only_needed(_kernels().backward(grad, x, between, arguments[:2], *arguments[2:]), arguments[-1])
 
 
@@ -71,7 +73,7 @@ def _gradients(ctx: Any, grad: Tensor | None, _: None) -> ops.Gradients:
     if grad is None:
         return (None,) * 8
     (*operands, between), needs = ctx.saved_tensors, [bool(need) for need in ctx.needs_input_grad[:5]]
-    if ops.wants_stock_gradients(grad):
+    if ops.wants_stock_gradients(grad) or between.dim() != 4:  # a graph captured without gradients keeps no map
         axes, order = ctx.settings
         stock_form = functools.partial(stock.separable_conv2d, axes=unflatten_axes(axes), order=order)
         found = ops.differentiable_gradients(stock_form, operands, needs, grad)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cnnbench_layers.geometry import Axis, separable_passes
+from cnnbench_layers.geometry import Axis, check_input, separable_passes
 
 
 def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, rows: Axis, cols: Axis, groups: int) -> Tensor:
@@ -24,18 +24,18 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, rows: Axis, cols: Axi
     return F.conv2d(*safe_operands(x, weight, *padded), bias, stride, (vertical, horizontal), dilation, groups)
 
 
-def breaks_channels_last(inputs_per_group: int, width: int, rows: Axis, cols: Axis) -> bool:
+def breaks_channels_last(inputs_per_group: int, width: int, rows: Axis, cols: Axis, trains: bool) -> bool:
     """Shapes on which oneDNN, under torch's CPU convolution, goes wrong for channels-last operands."""
-    if rows.kernel == cols.kernel == 1 and max(rows.stride, cols.stride) > 1 and inputs_per_group < 16:
+    if trains and rows.kernel == cols.kernel == 1 and max(rows.stride, cols.stride) > 1 and inputs_per_group < 16:
         return True  # the weight gradient overruns its workspace: oneDNN issue 6035
     return inputs_per_group == 1 and cols.stride > 1 and cols.output(width) == 1  # the output is wrong
 
 
 def safe_operands(x: Tensor, weight: Tensor, rows: Axis, cols: Axis) -> tuple[Tensor, Tensor]:
-    if (
-        not x.is_cpu
-        or torch.compiler.is_exporting()
-        or not breaks_channels_last(weight.shape[1], x.shape[-1], rows, cols)
+    if not x.is_cpu or torch.compiler.is_exporting():
+        return x, weight
+    if not breaks_channels_last(
+        weight.shape[1], x.shape[-1], rows, cols, torch.is_grad_enabled() and weight.requires_grad
     ):
         return x, weight
     # Copies, because with one channel a tensor counts as contiguous whatever its strides say.
@@ -68,6 +68,12 @@ def reference_geometry(rows: Axis, cols: Axis) -> tuple[tuple[int, int], tuple[i
     """Stride, padding and dilation as `reference` takes them."""
     padding = (rows.before, rows.after, cols.before, cols.after)
     return (rows.stride, cols.stride), padding, (rows.dilation, cols.dilation)
+
+
+def operands(x: Tensor, channels: int, axes: tuple[Axis, Axis], *parameters: Any) -> tuple[Any, ...]:
+    """The checked, batched input and the parameters, all cast as autocast asks."""
+    check_input(x.shape, channels, *axes)
+    return autocast_operands(x if x.dim() == 4 else x.unsqueeze(0), *parameters)
 
 
 def autocast_operands(x: Tensor, *parameters: Any) -> tuple[Any, ...]:

@@ -17,7 +17,7 @@ from cnnbench import costs
 from cnnbench.measure.clocks import clock_for
 from cnnbench.operands import LAYOUTS
 from cnnbench_layers.geometry import ConvSpec
-from cnnbench_layers.kernels.numba import comb
+from cnnbench_layers.kernels.numba import convolution
 
 
 def passes(family, layer, x, weight, grad, layout):
@@ -31,13 +31,15 @@ def main(seed=0, count=100):
     for work in itertools.islice(draw_layers("any", seed), count):
         conv, (name, layout) = work.conv, draw.choice(list(LAYOUTS.items()))
         spec = ConvSpec(*costs.axes_of(conv), conv.groups, *draw.choice([(), (True, 0, 1)]))
-        layer = comb.Layer(spec, conv.cin, conv.cout, *work.size)
+        layer = convolution.Layer(spec, conv.cin, conv.cout, *work.size)
         shapes = [(work.batch, conv.cin, *work.size), (conv.cout, layer.in_per_group, *conv.kernel)]
         shapes.append((work.batch, conv.cout, *layer.out_size))
         tensors = [torch.randn(shape).clone(memory_format=layout) for shape in shapes]
-        for kind, calls in enumerate(zip(*(passes(f, layer, *tensors, layout) for f in comb.FAMILIES), strict=True)):
+        for kind, calls in enumerate(
+            zip(*(passes(f, layer, *tensors, layout) for f in convolution.FAMILIES), strict=True)
+        ):
             setting = layer, work.batch, kind, layout == torch.contiguous_format, torch.get_num_threads()
-            cycles = {family: family.cycles(*setting) for family in comb.FAMILIES}
+            cycles = {family: family.cycles(*setting) for family in convolution.FAMILIES}
             close = {f: call for f, call in zip(cycles, calls, strict=True) if cycles[f] < 3 * min(cycles.values())}
             times = typical_times(close, clock) if len(close) > 1 else dict.fromkeys(close, 1)
             chosen = min(close, key=cycles.get)

@@ -1,4 +1,4 @@
-"""Filters against the fastest stock layer through the Python API, on layers that nothing was tuned to.
+"""Filters against the fastest stock layer through the Python API, on layers drawn afresh for each seed.
 
 python tests/benchmarks/layer_speed.py SET FILTERS [--seed N] [--count N] [--threads N]
 
@@ -21,7 +21,7 @@ from cnnbench.filters import FILTERS
 from cnnbench.measure.clocks import clock_for, no_collection
 from cnnbench.measure.environment import configured, resolve_settings
 from cnnbench.measure.peaks import device_peaks
-from cnnbench.operands import LAYOUTS, random_call
+from cnnbench.operands import random_call
 
 COLUMNS = ("speed-up", "planar", "goal", "auto", "over masked")
 SECONDS, FEWEST_ROUNDS = 0.1, 5
@@ -48,8 +48,7 @@ def measure(case, device, peaks):
     calls = {}
     for name, module in modules.items():
         call = random_call(module, work, case.output_size, case.pass_name, device, "float32")
-        layouts = case.stock_layouts if name == "stock" else LAYOUTS
-        calls |= {(name, layout): call.copy(layout, calls.get(("stock", layout))) for layout in layouts}
+        calls |= {(name, layout): call.copy(layout, calls.get(("stock", layout))) for layout in case.stock_layouts}
     times = typical_times(calls, clock_for(device))
     best = {name: min(seconds for key, seconds in times.items() if key[0] == name) for name in modules}
     macs, limits = [], []
@@ -57,7 +56,7 @@ def measure(case, device, peaks):
         traffic = 4 * cost.traffic(work, case.pass_name, sum(p.numel() for p in module.parameters()))
         macs.append(cost.macs(work, case.pass_name))
         limits.append(max(2 * macs[-1] / peaks.flops_per_s, traffic / peaks.bytes_per_s))
-    speedup, chosen = best["stock"] / best["auto"], calls["auto", "channels-last"].implementation()
+    speedup, chosen = best["stock"] / best["auto"], calls["auto", "channels-first"].implementation()
     return best["stock"], (
         speedup,
         times["stock", "channels-first"] / times["auto", "channels-first"],

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import cnnbench_layers
 from cnnbench_layers.kernels.numba import threads
@@ -58,6 +59,46 @@ def test_inductor_keeps_the_kernels_layouts(model, x):
     head = model[:2].eval()
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(head, fullgraph=True)(x), head(x))
+
+
+KINDS = cnnbench_layers.CombConv2d, cnnbench_layers.FusedConvPool2d, cnnbench_layers.SpatialSeparableConv2d
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("cout", "image"),
+    [
+        (40, torch.randn(28, 28, 1).permute(2, 0, 1).unsqueeze(0)),  # as torchvision makes a grey image
+        (40, torch.randn(2, 28, 28, 3).permute(0, 3, 2, 1)),
+        (256, torch.randn(8, 256, 4, 4)),
+        (256, torch.randn(8, 256, 3, 3)),
+        (1, torch.randn(8, 512, 8, 8)),
+    ],
+)
+def test_a_planar_result_has_planar_strides(kind, cout, image):
+    y = kind(image.shape[1], cout, 3 if image.shape[2] > 3 or kind is not KINDS[1] else 2)(image)
+    assert y.stride() == torch.empty(y.shape).stride()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cast_between_the_passes_is_refused(kind):
+    module = kind(4, 8, 3)
+    y = module(torch.randn(2, 4, 8, 8))
+    module.half()
+    with pytest.raises(RuntimeError, match="changed between"):
+        y.sum().backward()
+
+
+def test_a_graph_captured_without_gradients_can_be_differentiated():
+    module, x = KINDS[2](4, 8, 3), torch.randn(2, 4, 8, 8, requires_grad=True)
+    with torch.no_grad():
+        graph = make_fx(module)(x)
+    torch.testing.assert_close(*(torch.autograd.grad(each(x).square().sum(), x) for each in (graph, module)))
+
+
+def test_auto_leaves_very_large_kernels_to_stock_operators():
+    x = torch.randn(1, 2, 64, 64)
+    assert [kind(2, 2, 63).implementation(x) for kind in KINDS] == ["reference", "torch", "numba"]
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])

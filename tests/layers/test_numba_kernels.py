@@ -13,7 +13,7 @@ import torch
 import comb_checks
 from cnnbench.measure.memory import peak_bytes
 from cnnbench_layers import CombConv2d, FusedConvPool2d, SpatialSeparableConv2d
-from cnnbench_layers.kernels.numba import comb, compiling, target, threads
+from cnnbench_layers.kernels.numba import compiling, convolution, target, threads
 from cnnbench_layers.kernels.numba.layer import FORWARD
 from cnnbench_layers.kernels.numba.wide import plans
 from comb_checks import FORMATS, assert_matches_reference
@@ -33,14 +33,14 @@ def tiny_blocks(monkeypatch):
     forget()
 
 
-@pytest.fixture(params=comb.FAMILIES, ids=lambda family: family.__name__.rpartition(".")[2])
+@pytest.fixture(params=convolution.FAMILIES, ids=lambda family: family.__name__.rpartition(".")[2])
 def family(request, monkeypatch):
-    monkeypatch.setattr(comb, "family_for", lambda *_: request.param)
+    monkeypatch.setattr(convolution, "family_for", lambda *_: request.param)
     return request.param
 
 
 def layer_for(family, cin, cout, groups=1, **options):
-    channels = (cin, cin, 3, 1, 1, 1, cin) if family is comb.depthwise else (cin, cout, 3, 1, 1, 1, groups)
+    channels = (cin, cin, 3, 1, 1, 1, cin) if family is convolution.depthwise else (cin, cout, 3, 1, 1, 1, groups)
     return CombConv2d(*channels, impl="numba", **options)
 
 
@@ -70,15 +70,20 @@ def test_separable_strips_on_any_thread_count(monkeypatch, team, order):
 
 @pytest.mark.parametrize(
     ("cin", "cout", "groups", "expected"),
-    [(128, 128, 1, comb.wide), (128, 128, 128, comb.depthwise), (3, 3, 1, comb.thin), (256, 2, 1, comb.thin)],
+    [
+        (128, 128, 1, convolution.wide),
+        (128, 128, 128, convolution.depthwise),
+        (3, 3, 1, convolution.thin),
+        (256, 2, 1, convolution.thin),
+    ],
 )
 def test_clear_cases_go_to_their_family(cin, cout, groups, expected):
-    layer = comb.Layer(CombConv2d(cin, cout, 3, groups=groups).spec, cin, cout, 56, 56)
-    assert comb.family_for(layer, 8, FORWARD, torch.channels_last, 2) is expected
+    layer = convolution.Layer(CombConv2d(cin, cout, 3, groups=groups).spec, cin, cout, 56, 56)
+    assert convolution.family_for(layer, 8, FORWARD, torch.channels_last, 2) is expected
 
 
 def test_new_sizes_compile_nothing_and_every_cache_has_a_limit():
-    comb.load_kernels()
+    convolution.load_kernels()
     compiled = len(compiling._compiled)
     layers = (
         CombConv2d(3, 40, 3),

@@ -11,6 +11,8 @@ from cnnbench import bench, files, records
 from cnnbench.bench import run_case
 from cnnbench.cases import Case
 from cnnbench.filters import FILTERS
+from cnnbench.measure import timing
+from cnnbench.operands import LAYOUTS
 from cnnbench.records import Conv, Settings, Workload
 from cnnbench_layers import comb_stock, ops
 
@@ -176,10 +178,9 @@ def test_every_cuda_mode(cli):
     assert all(row["device"] == "cuda:0" and float(row["kernel_ms"]) > 0 and row["tf32"] == "True" for row in done.rows)
 
 
-def test_the_baseline_avoids_a_layout_that_the_stock_operator_breaks():
-    work, settings = (
-        Workload(Conv(3, 40, (1, 1), (2, 2), (0, 0)), 2, (30, 30), 1),
-        Settings("cpu", "float32", 1, False, 0.05),
-    )
-    found = run_case(Case(FILTERS["standard"], "auto", "train", work, settings)).measurement
-    assert found.baseline.layout == found.candidate.layout == "channels-first"
+@pytest.mark.parametrize(("pass_name", "layouts"), [("train", ["channels-first"]), ("forward", list(LAYOUTS))])
+def test_both_sides_avoid_a_layout_only_in_the_pass_where_the_stock_operator_breaks(monkeypatch, pass_name, layouts):
+    work, tried = Workload(Conv(3, 40, (1, 1), (2, 2), (0, 0)), 2, (30, 30), 1), []
+    monkeypatch.setattr(timing, "fastest", lambda calls, clock: tried.append(list(calls)) or "channels-first")
+    case = Case(FILTERS["comb"], "auto", pass_name, work, Settings("cpu", "float32", 1, False, 0.05))
+    assert run_case(case).measurement and tried == [layouts, layouts]

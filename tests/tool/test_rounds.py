@@ -91,3 +91,14 @@ def test_what_the_rounds_cannot_show_is_allowed_for(old, new, allowance):
     noise = random.Random(0)
     found = between(run(noise, old), run(noise, new), 1, True, True)
     assert (found.allowance, found.ratio.low < 1) == (allowance, True)
+
+
+def test_a_late_skip_ends_a_case_and_keeps_its_rounds():
+    rounds = [one_round(1), one_round(1), dataclasses.replace(one_round(1), status="skipped", measurement=None)]
+    assert is_finished(rounds, 6) and joined(rounds) == joined(rounds[:2])
+
+
+def test_a_faster_machine_cannot_hide_a_regression_from_the_range():
+    old = joined([one_round(1)] * 6).measurement.race
+    new = dataclasses.replace(old, baseline=[[0.8e-3]] * len(old.baseline))
+    assert between(old, new, 1, True, True).ratio == pytest.approx((1, 1, 1.25))

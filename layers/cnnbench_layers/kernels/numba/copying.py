@@ -9,6 +9,7 @@ from numba import types
 from torch import Tensor
 
 from cnnbench_layers.kernels.numba.compiling import inlined, routine
+from cnnbench_layers.kernels.numba.layer import ceil_div
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import Launch, kernel, threads_for
 from cnnbench_layers.kernels.numba.vector import (
@@ -89,7 +90,7 @@ def pixel_block(block: int, pixels: int) -> tuple[int, int, int]:
 
 
 def count_blocks(batch: int, pixels: int) -> int:
-    return batch * -(-pixels // PIXEL_BLOCK)
+    return batch * ceil_div(pixels, PIXEL_BLOCK)
 
 
 @kernel("target source blocks pixels channels to_planar")

@@ -11,8 +11,13 @@ Needs = Sequence[bool]  # the gradients of input, weight and bias
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-def new_image(shape: tuple[int, ...], memory_format: torch.memory_format = torch.channels_last) -> Tensor:
+def new_image(shape: tuple[int, ...], memory_format: torch.memory_format) -> Tensor:
     return torch.empty(shape, dtype=torch.float32, device=CPU, memory_format=memory_format)
+
+
+def new_channels_last(shape: tuple[int, ...], wanted: torch.memory_format) -> Tensor:
+    """For `in_format` to convert. Where both layouts are the same bytes it would not, so the strides are set now."""
+    return new_image(shape, wanted if shape[1] == 1 or shape[2] * shape[3] == 1 else torch.channels_last)
 
 
 def weight_gradients(launch: Launch, parts: int, weight: Tensor, *operands: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from cnnbench_layers.geometry import ConvSpec, separable_passes, unflatten_axes
-from cnnbench_layers.kernels.numba import comb, thin, wide
+from cnnbench_layers.kernels.numba import convolution, thin, wide
 from cnnbench_layers.kernels.numba.copying import in_format
 from cnnbench_layers.kernels.numba.layer import FORWARD, Layer
-from cnnbench_layers.kernels.numba.results import new_image
+from cnnbench_layers.kernels.numba.results import new_channels_last, new_image
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import LAUNCH_CYCLES
 from cnnbench_layers.kernels.numba.wide.strips import LONGEST_SPAN, strips_plan
@@ -31,7 +31,7 @@ def _layers(axes: tuple[int, ...], order: str, x_shape: torch.Size, weight_shape
 def family_for(first: Layer, second: Layer, along: int, batch: int, planar: bool, keep: bool, threads: int) -> Any:
     """The family that runs both passes in one kernel, or None if they are faster apart."""
     setting = batch, FORWARD, planar, threads
-    apart = sum(min(family.cycles(layer, *setting) for family in comb.FAMILIES) for layer in (first, second))
+    apart = sum(min(family.cycles(layer, *setting) for family in convolution.FAMILIES) for layer in (first, second))
     second_pass = batch * second.products * second.out_channels / LANES
     cycles: dict[Any, float] = {None: apart + 3 * LAUNCH_CYCLES}  # with the map, and its checks
     if strips_plan(first, second, along, batch, True, threads):
@@ -47,18 +47,21 @@ def forward(x: Tensor, parameters: Any, axes: list[int], order: str, keep: bool)
     (first, second), batch, along = _layers(tuple(axes), order, x.shape, weight.shape), x.shape[0], int(order == "vh")
     layout, threads = result_format(x, weight), torch.get_num_threads()
     family = batch and family_for(first, second, along, batch, layout == torch.contiguous_format, keep, threads)
-    parameters = comb.dense_weight(weight), *(None if tensor is None else tensor.contiguous() for tensor in others)
+    parameters = (
+        convolution.dense_weight(weight),
+        *(None if tensor is None else tensor.contiguous() for tensor in others),
+    )
     if family is thin:
         return thin.separable_forward(first, second, along, x, parameters, layout), x.new_empty(0)
     if family is wide:
-        y = new_image((batch, second.out_channels, *second.out_size))
-        between = new_image((batch, first.out_channels, *first.out_size)) if keep else x.new_empty(0)
+        y = new_channels_last((batch, second.out_channels, *second.out_size), layout)
+        between = new_image((batch, first.out_channels, *first.out_size), BETWEEN) if keep else x.new_empty(0)
         launch = strips_plan(first, second, along, batch, parameters[0].is_contiguous(), threads)
         assert launch is not None
         launch(in_format(x, torch.channels_last), y, between if keep else None, *parameters)
         return in_format(y, layout), between
-    between = comb.forward(x, parameters[0], parameters[1], first.spec, BETWEEN)
-    y = comb.forward(between, parameters[2], parameters[3], second.spec, layout)
+    between = convolution.forward(x, parameters[0], parameters[1], first.spec, BETWEEN)
+    y = convolution.forward(between, parameters[2], parameters[3], second.spec, layout)
     return y, between if keep else x.new_empty(0)
 
 
@@ -67,7 +70,9 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     """Of the input, and of each pass's weight and bias."""
     first, second = _layers(tuple(axes), order, x.shape, weights[0].shape)
-    grad_between, *last = comb.backward(grad, between, weights[1], second.spec, (any(needs[:3]), *needs[3:]), BETWEEN)
+    grad_between, *last = convolution.backward(
+        grad, between, weights[1], second.spec, (any(needs[:3]), *needs[3:]), BETWEEN
+    )
     if grad_between is None:
         return None, None, None, *last
-    return *comb.backward(grad_between, x, weights[0], first.spec, needs[:3]), *last
+    return *convolution.backward(grad_between, x, weights[0], first.spec, needs[:3]), *last

@@ -21,6 +21,7 @@ from numba import types
 from torch import Tensor
 
 from cnnbench_layers.kernels.numba.compiling import compiled
+from cnnbench_layers.kernels.numba.layer import ceil_div
 from cnnbench_layers.kernels.numba.vector import I32, I64, Int, Ints, at, instruction, ints
 
 _HEADER = ("next_thread", "threads", "items", "body", "scratch", "scratch_size", "claims", "thread_number")
@@ -74,7 +75,7 @@ def _work(job: Any) -> None:
 
 def whole_lines(count: int) -> int:
     """Round a number of floats up, so that what follows them stays aligned."""
-    return -(-count // LINE) * LINE
+    return ceil_div(count, LINE) * LINE
 
 
 def scratch_areas(**sizes: int) -> dict[str, int]:

@@ -9,7 +9,7 @@ from cnnbench_layers.kernels.numba.copying import in_format
 from cnnbench_layers.kernels.numba.depthwise.plans import plan
 from cnnbench_layers.kernels.numba.depthwise.rows import convolve, correlate
 from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, ceil_div
-from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image, weight_gradients
+from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_channels_last, weight_gradients
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import LAUNCH_CYCLES
 
@@ -25,7 +25,7 @@ def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: in
 
 
 def forward(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, layout: torch.memory_format) -> Tensor:
-    y = new_image((x.shape[0], layer.out_channels, *layer.out_size))
+    y = new_channels_last((x.shape[0], layer.out_channels, *layer.out_size), layout)
     plan(layer, x.shape[0], FORWARD, torch.get_num_threads())(weight, bias, in_format(x, torch.channels_last), y)
     return in_format(y, layout)
 
@@ -39,7 +39,7 @@ def backward(
         launch = plan(layer, x.shape[0], WEIGHT_GRADIENT, threads)
         grad_weight, grad_bias = weight_gradients(launch, launch.items, weight, in_format(x, torch.channels_last), grad)
     if needs[0]:
-        grad_x = new_image(x.shape)
+        grad_x = new_channels_last(x.shape, layout)
         plan(layer, x.shape[0], INPUT_GRADIENT, threads)(weight, None, grad, grad_x)
         grad_x = in_format(grad_x, layout)
     return grad_x, grad_weight, grad_bias

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from cnnbench_layers.kernels.numba.copying import in_format
 from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer, ceil_div
-from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image, weight_gradients
+from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_channels_last, weight_gradients
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import LAUNCH_CYCLES
 from cnnbench_layers.kernels.numba.wide.cells import empty_halves, exchange, merge, split
@@ -42,7 +42,7 @@ def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: in
 def forward(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, layout: torch.memory_format) -> Tensor:
     if layout == torch.contiguous_format and layer.spec.is_comb:
         return merge(*forward_halves(layer, x, weight, bias), layer, layout)
-    y = new_image((x.shape[0], layer.out_channels, *layer.out_size))
+    y = new_channels_last((x.shape[0], layer.out_channels, *layer.out_size), layout)
     launch = convolution_plan(layer, x.shape[0], FULL_OUTPUT, weight.is_contiguous(), torch.get_num_threads())
     launch(in_format(x, torch.channels_last), y, None, weight, bias)
     return in_format(y, layout)
@@ -78,7 +78,7 @@ def backward_halves(
         plan = correlation_plan(layer, x.shape[0], *setting)
         grad_weight, grad_bias = weight_gradients(*plan, weight, in_format(x, torch.channels_last), cells)
     if needs[0]:
-        grad_x = new_image(x.shape)
+        grad_x = new_channels_last(x.shape, layout)
         convolution_plan(layer, x.shape[0], FULL_INPUT, *setting)(cells, grad_x, uniform, weight, None)
         grad_x = in_format(grad_x, layout)
     return grad_x, grad_weight, grad_bias

@@ -227,7 +227,8 @@ def convolve(job: Any, item: int, scratch: int) -> None:
             for tile in range(end_tile - first_tile):
                 rows = short + (tile < taller)
                 if job.ahead:  # this tile's results, and the next piece's pixels
-                    fetch(at(source, taps[0] + job.ahead), tile_offsets, rows if tap_count else 0, stop - start)
+                    if tap_count:
+                        fetch(at(source, taps[0] + job.ahead), tile_offsets, rows, stop - start)
                     fetch(written, at(tile_offsets, job.most_rows), rows, 0 if job.streams else spread * columns)
                 initial, pitch = (sums, width) if block else (biases, 0)
                 multiply_over_taps(

@@ -14,7 +14,7 @@ from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image
 from cnnbench_layers.kernels.numba.wide.cells import empty_halves, merge, split
 from cnnbench_layers.layout import new_gradients, result_format
 
-__all__ = ["Layer", "merge", "split"]
+__all__ = ["Layer", "backward", "backward_halves", "forward", "forward_halves", "merge", "split"]
 FAMILIES = (wide, depthwise, thin)
 
 
