@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from cnnbench.models.lenet import VARIANTS, LeNet
 from cnnbench_layers import chain_ops, wiring
 from cnnbench_layers.chain import TableChain
-from cnnbench_layers.kernels.numba import threads as compiler
+from cnnbench_layers.kernels.numba import compiling
 from lenet import literal
 from lenet.agreement import assert_near, perturbed
 
@@ -120,8 +120,8 @@ def test_new_batch_sizes_compile_and_cache_nothing() -> None:
     model = LeNet("cs")
     model.backpropagate(*examples(1))
     caches = wiring.encode, wiring.decode, chain_ops._launcher
-    before = len(compiler._compiled), [cache.cache_info().misses for cache in caches]
+    before = len(compiling._compiled), [cache.cache_info().misses for cache in caches]
     for batch in range(2, 70):
         model.backpropagate(*examples(batch))
         model(examples(batch)[0]).sum().backward()
-    assert (len(compiler._compiled), [cache.cache_info().misses for cache in caches]) == before
+    assert (len(compiling._compiled), [cache.cache_info().misses for cache in caches]) == before
