@@ -11,7 +11,7 @@ from torch import Tensor
 from cnnbench_layers.kernels.numba.compiling import inlined, routine
 from cnnbench_layers.kernels.numba.layer import ceil_div
 from cnnbench_layers.kernels.numba.target import LANES
-from cnnbench_layers.kernels.numba.threads import Launch, kernel, threads_for
+from cnnbench_layers.kernels.numba.threads import LINE, Launch, kernel, threads_for
 from cnnbench_layers.kernels.numba.vector import (
     I64,
     Floats,
@@ -20,6 +20,7 @@ from cnnbench_layers.kernels.numba.vector import (
     floats,
     instruction,
     load_part,
+    prefetch,
     splat,
     store,
     store_part,
@@ -31,14 +32,15 @@ SMALLEST_RELAYOUT = 2048  # elements, below which torch's copy is over before a 
 Extent = tuple[int, int, int]  # count, step in the target, step in the source
 
 
-@instruction(types.void(Floats, Int, Floats, Int, Int, Int))
+@instruction(types.void(Floats, Int, Floats, Int, Int, Int, Int))
 def _transpose_square(builder: ir.IRBuilder, *values: Any) -> None:
     """Up to LANES x LANES elements; `rows` and `cols` are the source's."""
-    target, target_pitch, source, source_pitch, rows, cols = values
+    target, target_pitch, source, source_pitch, rows, cols, ahead = values
     last = builder.sub(rows, I64(1))
     lines = []
     for row in map(I64, range(LANES)):
         present = builder.select(builder.icmp_signed("<", row, rows), row, last)
+        prefetch.emit(builder, builder.gep(source, [ahead]), builder.mul(present, source_pitch))
         lines.append(load_part.emit(builder, source, builder.mul(present, source_pitch), cols))
     for col, line in enumerate(transposed(builder, lines)):
         with builder.if_then(builder.icmp_signed("<", I64(col), cols), likely=True):
@@ -58,15 +60,17 @@ def copy_box(target: Any, source: Any, a: Extent, b: Extent, c: Extent) -> None:
             for j in range(b[0]):
                 into, out_of = i * a[1] + j * b[1], i * a[2] + j * b[2]
                 for k in range(0, c[0], LANES):
+                    prefetch(source, out_of + k + (a[2] if b[0] < 8 else 8 * b[2]))
                     store_part(target, into + k, load_part(source, out_of + k, c[0] - k), c[0] - k)
         return
     if b[2] != 1:
         a, b = b, a
+    ahead = a[2] if a[2] > 4 * LINE else 4 * LINE  # the source's rows are too many and too short for the processor
     for k in range(0, c[0], LANES):
         for i in range(a[0]):
             for j in range(0, b[0], LANES):
                 corner, origin = at(target, i * a[1] + j * b[1] + k), at(source, i * a[2] + j + k * c[2])
-                _transpose_square(corner, b[1], origin, c[2], min(LANES, c[0] - k), min(LANES, b[0] - j))
+                _transpose_square(corner, b[1], origin, c[2], min(LANES, c[0] - k), min(LANES, b[0] - j), ahead)
 
 
 @inlined

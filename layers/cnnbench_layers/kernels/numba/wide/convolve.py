@@ -76,26 +76,24 @@ def _fold_rows(rows: Any, width: int) -> None:
 
 
 @routine
-def pack_weights(
-    job: Any, packed: Any, group: int, column: int, columns: int, width: int, start: int, depth: int
-) -> None:
-    """Weights as parity x tap x depth x width. The gradient reduces over slots, the forward pass over inputs."""
-    backward = job.mode == FULL_INPUT
+def pack_weights(job: Any, packed: Any, parity: int, group: int, panel: int, start: int, depth: int) -> None:
+    """One parity's weights as tap x depth x width. The gradient reduces over slots, the forward pass over inputs."""
+    column, columns, vectors = panel_of(job.columns, panel, job.panels)
+    backward, width = job.mode == FULL_INPUT, vectors * LANES
     slab = depth * width
     if columns < width or job.out_per_group % job.parities:
-        clear(packed, job.parities * job.taps * slab)
+        clear(packed, job.taps * slab)
     first_slot, slots, slot_step = (start, depth, width) if backward else (column, columns, 1)
     first_input, inputs, input_step = (column, columns, 1) if backward else (start, depth, width)
-    for parity in range(job.parities):
-        channel, present = slot_channels(job, parity, group, first_slot, slots)
-        copy_box(
-            at(packed, parity * job.taps * slab),
-            at(floats(job.weight), channel * job.out_step + first_input * job.in_step),
-            (job.taps, slab, job.tap_step),
-            (present, slot_step, job.parities * job.out_step),
-            (inputs, input_step, job.in_step),
-        )
-    for first in range(0, job.parities * job.taps * slab if job.fold == 2 else 0, 2 * width):
+    channel, present = slot_channels(job, parity, group, first_slot, slots)
+    copy_box(
+        packed,
+        at(floats(job.weight), channel * job.out_step + first_input * job.in_step),
+        (job.taps, slab, job.tap_step),
+        (present, slot_step, job.parities * job.out_step),
+        (inputs, input_step, job.in_step),
+    )
+    for first in range(0, job.taps * slab if job.fold == 2 else 0, 2 * width):
         _fold_rows(at(packed, first), width)
 
 
@@ -190,13 +188,14 @@ def _finish(
 @kernel(
     "source target uniform weight bias mode out_step in_step tap_step table tap_table lattices batch groups "
     "out_per_group target_per_group parities taps divisor depth blocks columns panels chunks pieces tile_rows "
-    "streams fold ahead most_rows bias_at extras_at sums_at offsets_at"
+    "halves streams fold ahead most_rows bias_at extras_at sums_at offsets_at"
 )
 def convolve(job: Any, item: int, scratch: int) -> None:
     packed, offsets = floats(scratch), ints(scratch + 4 * job.offsets_at)
     bias, all_sums = at(packed, job.bias_at), at(packed, job.sums_at)
     rest, panel = divmod(item, job.panels)
-    chunk, group = divmod(rest, job.groups)
+    rest, group = divmod(rest, job.groups)
+    chunk, half = divmod(rest, job.halves)
     column, columns, vectors = panel_of(job.columns, panel, job.panels)
     width = vectors * LANES
     spread = job.parities if job.mode == FULL_OUTPUT else 1
@@ -205,7 +204,10 @@ def convolve(job: Any, item: int, scratch: int) -> None:
     for block in range(job.blocks):
         start, stop = share(job.depth // job.fold, block, job.blocks)
         start, stop = start * job.fold, stop * job.fold
-        pack_weights(job, packed, group, column, columns, width, start, stop - start)
+        parity_size = job.taps * (stop - start) * width
+        weights = at(packed, -half * parity_size)  # where the taps expect the first parity
+        for parity in range(half, half + job.parities // job.halves):
+            pack_weights(job, at(weights, parity * parity_size), parity, group, panel, start, stop - start)
         source, sums, last = at(floats(job.source), group * job.depth + start), all_sums, block == job.blocks - 1
         for visit in range(job.pieces * job.lattices):
             piece, index = divmod(visit, job.lattices)
@@ -213,7 +215,7 @@ def convolve(job: Any, item: int, scratch: int) -> None:
             pixels = job.batch * lattice[ROWS] * lattice[COLS]
             tiles = (pixels + job.tile_rows - 1) // job.tile_rows
             first_tile, end_tile = chunk_of(tiles, chunk * job.pieces + piece, job.chunks * job.pieces, index)
-            if first_tile == end_tile:
+            if first_tile == end_tile or lattice[PARITY] & (job.halves - 1) != half:
                 continue
             first, end = first_tile * pixels // tiles, end_tile * pixels // tiles
             list_offsets(offsets, lattice, SOURCE, first, end)
@@ -240,7 +242,7 @@ def convolve(job: Any, item: int, scratch: int) -> None:
                     pitch,
                     source,
                     tile_offsets,
-                    packed,
+                    weights,
                     taps,
                     tap_count,
                     stop - start,

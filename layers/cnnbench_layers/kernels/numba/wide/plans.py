@@ -68,19 +68,22 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
     lattices = input_lattices(layer) if backward else output_lattices(layer, mode == CELLS, depth * (blocks == 1))
     pixels = batch * lattices.table[:, ROWS] * lattices.table[:, COLS]
     chunks = ceil_div(int(pixels.sum()), CHUNK_PIXELS)
+    parity_size = layer.taps * ceil_div(depth, fold * blocks) * fold * width
+    in_pieces = blocks == 1 and 2 * layer.parities * parity_size <= WEIGHT_BLOCK
+    # Going forward a pixel needs one parity's weights, so large weights are packed and used a parity at a time.
+    halves = 1 if backward or in_pieces else layer.parities
     # Where panels differ in width, each thread gets all the panels of its chunks.
-    step = balancing_factor(1 if ceil_div(columns, LANES) % panels else groups * panels, threads)
+    step = balancing_factor(halves * (1 if ceil_div(columns, LANES) % panels else groups * panels), threads)
     chunks = ceil_div(chunks, step) * step
-    packed = layer.parities * layer.taps * ceil_div(depth, fold * blocks) * fold * width
     moved = int(pixels.sum()) * (depth + layer.parities * width)
-    in_pieces = blocks == 1 and 2 * packed <= WEIGHT_BLOCK
     pieces = ceil_div(moved, chunks * PIECE) if in_pieces else 1
     piece_rows = tile_rows * -(pixels // (-tile_rows * chunks * pieces))
     cached = moved * panels * groups < CACHED * threads
     woven = mode == FULL_OUTPUT and layer.parities == 2 and layer.out_per_group % (2 * LINE) == 0
     return convolve.prepare(
         threads,
-        chunks * groups * panels,
+        chunks * halves * groups * panels,
+        halves=halves,
         owners=lattices,
         mode=mode,
         fold=fold,
@@ -98,7 +101,7 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
         most_rows=int(piece_rows.max()),
         **common_fields(layer, lattices, batch, planar_weight),
         **scratch_areas(
-            packed=packed,
+            packed=layer.parities // halves * parity_size,
             bias=2 * width,
             extras=LINE,
             sums=(int(piece_rows.sum()) if blocks > 1 else tile_rows) * width,

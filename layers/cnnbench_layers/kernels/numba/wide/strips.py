@@ -87,7 +87,7 @@ def _walk(job: Any, scratch: Any, lattice: Any, offsets: Any, rows: int, group: 
 
 @kernel(
     "source target between weight bias second_weight second_bias mode out_step in_step tap_step table tap_table "
-    "lattices batch groups out_per_group parities taps depth panels chunks tile_rows second_taps stride dilation span "
+    "lattices batch groups out_per_group parities taps depth columns panels chunks tile_rows second_taps stride dilation span "
     "mask before length positions source_step target_step between_step fetches ahead fold bias_at zeros_at "
     "second_at ring_at offsets_at"
 )
@@ -97,7 +97,7 @@ def separable(job: Any, item: int, address: int) -> None:
     chunk, group = divmod(rest, job.groups)
     column, columns, vectors = panel_of(job.out_per_group, panel, job.panels)
     width = vectors * LANES
-    pack_weights(job, scratch, group, column, columns, width, 0, job.depth)
+    pack_weights(job, scratch, 0, group, panel, 0, job.depth)
     pack_bias(job, at(scratch, job.bias_at), group, column, columns, width)
     clear(at(scratch, job.zeros_at), LINE)
     _pack_second(job, at(scratch, job.second_at), group * job.out_per_group + column, columns, width)
@@ -140,6 +140,7 @@ def strips_plan(first: Layer, second: Layer, along: int, batch: int, planar: boo
         mode=FULL_OUTPUT,
         depth=depth,
         fold=fold,
+        columns=first.out_per_group,
         panels=panels,
         chunks=chunks,
         tile_rows=tile_rows,
