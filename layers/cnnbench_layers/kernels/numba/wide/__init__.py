@@ -34,7 +34,7 @@ def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: in
     # Every lattice ends in a short tile, which waits for its few sums.
     lattice_taps = math.prod(sum(len(run.links) for run in walk.runs()) for walk in layer.walks(backward))
     waits = 3 * groups * lattice_taps * steps
-    results = 6 * groups * (math.prod(layer.in_size) if backward else outputs)
+    results = 5 * groups * (math.prod(layer.in_size) if backward else outputs)
     moves = (1 + 16 * planar) * layer.elements / LANES + 11 * splits * outputs * (layer.out_channels / LANES + groups)
     return batch * (products + results + moves) + waits + LAUNCH_CYCLES * (2 * planar + splits)
 

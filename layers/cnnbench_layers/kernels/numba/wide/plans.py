@@ -87,7 +87,7 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
         owners=lattices,
         mode=mode,
         fold=fold,
-        streams=woven and layer.taps * depth <= WRITE_BOUND and int(pixels.sum()) * layer.out_channels > UNCACHED,
+        streams=woven and layer.taps * depth <= WRITE_BOUND and int(pixels.sum()) * layer.out_channels >= UNCACHED,
         ahead=0 if cached or not in_pieces else batch * int(lattices.table[0, SOURCE + 1]) // (chunks * pieces),
         target_per_group=layer.out_per_group if mode == FULL_OUTPUT else columns,
         divisor=layer.spec.divisor,
