@@ -185,7 +185,8 @@ def _problems(outcomes: Sequence[Outcome]) -> Iterator[str]:
         for race in (training.race, training.fusion and training.fusion.race):
             if race:
                 yield from race_warnings(race)
-        loads = [epoch.other_load for run in training.runs for epoch in run.history if epoch.other_load is not None]
+        # A very short epoch has no load, so one slow epoch among them must not speak for all.
+        loads = [epoch.other_load or 0 for run in training.runs for epoch in run.history]
         if loads and is_busy(statistics.median(loads)):
             yield "The machine was busy with other work during training, so the epoch times are too long."
 
