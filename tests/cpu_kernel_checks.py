@@ -14,7 +14,7 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from cnnbench_layers import CombConv2d, FusedConvPool2d, SpatialSeparableConv2d
+from cnnbench_layers import CombConv2d, FusedConvPool2d, SpatialSeparableConv2d, eager
 from cnnbench_layers.kernels.numba import convolution, separable, target
 from cnnbench_layers.kernels.numba.wide.strips import strips_plan
 from comb_checks import assert_matches_reference, comb_calls
@@ -43,9 +43,11 @@ def check(module, shape, layouts):
         parameter.data = fenced(parameter)
     x = fenced(torch.randn(shape).contiguous(memory_format=layouts[0]))
     with ExitStack() as stack:
-        for owner, name in [(torch, "empty"), (torch, "empty_like"), (torch, "randn"), (torch.Tensor, "new_empty")]:
-            stack.enter_context(mock.patch.object(owner, name, _fencing(getattr(owner, name))))
-        assert_matches_reference(module, x, layouts[2])
+        for name in ("empty", "empty_like", "empty_strided", "randn"):
+            stack.enter_context(mock.patch.object(torch, name, _fencing(getattr(torch, name))))
+        eager.prepared.cache_clear()  # it may hold another family's launches
+        for _ in ("recorded", "replayed"):
+            assert_matches_reference(module, x, layouts[2])
 
 
 def _fencing(make):

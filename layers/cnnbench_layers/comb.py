@@ -1,11 +1,13 @@
 """Comb convolution (Li, Zhou, Huo and Kung, arXiv 1911.00387)."""
 
 import functools
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from cnnbench_layers import comb_stock, ops, stock, trial
+from cnnbench_layers import comb_stock, eager, ops, stock, trial
+from cnnbench_layers.base import FilterLayer
 from cnnbench_layers.choice import IMPLS, kernel_obstacle, suits_cpu_kernels, unless_refused, wants_stock_operators
 from cnnbench_layers.geometry import (
     ConvSpec,
@@ -17,7 +19,7 @@ from cnnbench_layers.geometry import (
 )
 
 
-class CombConv2d(nn.Module):
+class CombConv2d(FilterLayer):
     """Convolves half of the outputs, on a checkerboard, and fills the rest with the uniform mapping.
 
     It loads `nn.Conv2d`'s state dict but is no subclass: a tool that picks layers by `isinstance` would
@@ -66,17 +68,20 @@ class CombConv2d(nn.Module):
         divisor = (self.out_channels if self.uniform == "paper" else self.in_channels) // self.groups
         return ConvSpec(*self.axes, self.groups, bool(self.interleave), self.phase % 2, divisor)
 
-    def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        return stock.operands(x, self.in_channels, self.axes, self.weight, self.bias)
+    def _weights(self) -> tuple[Tensor, Tensor | None]:
+        return self.weight, self.bias
 
-    def implementation(self, x: Tensor) -> str:
-        """The implementation that a call on `x` uses."""
-        return choose(self.impl, *self.operands(x), self.spec)
+    def _settings(self) -> ConvSpec:
+        return self.spec
 
-    def forward(self, x: Tensor) -> Tensor:
-        operands, spec = self.operands(x), self.spec
-        y = run(choose(self.impl, *operands, spec), *operands, spec=spec)
-        return y if x.dim() == 4 else y.squeeze(0)
+    def _choose(self, *operands: Any) -> str:
+        return choose(self.impl, *operands, spec=self.spec)
+
+    def _run(self, impl: str, *operands: Any) -> Tensor:
+        return run(impl, *operands, spec=self.spec)
+
+    def _prepare_numba(self, operands: tuple[Any, ...]) -> eager.Call:
+        return ops.comb_conv2d.prepare(operands, self.spec.flatten(), "numba")
 
     def extra_repr(self) -> str:
         return (
@@ -92,10 +97,10 @@ def run(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, *, spec: Conv
         return comb_stock.masked(x, weight, bias, spec)
     if impl == "torch":
         return comb_stock.quartered(x, weight, bias, spec)
-    return ops.comb_conv2d(x, weight, bias, spec.flatten(), impl)
+    return ops.comb_conv2d((x, weight, bias), spec.flatten(), impl)
 
 
-def choose(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> str:
+def choose(impl: str, x: Tensor, weight: Tensor, bias: Tensor | None, *, spec: ConvSpec) -> str:
     if impl in ("reference", "torch"):
         return impl
     if impl != "auto":

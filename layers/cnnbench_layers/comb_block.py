@@ -39,16 +39,16 @@ class CombBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         operands, spec = self.conv.operands(x), self.conv.spec
-        impl = comb.choose(self.conv.impl, *operands, spec)
-        if impl == "numba" and halves.fits(*operands[:2], spec):
-            y = self._on_halves(*operands, spec)
+        impl = comb.choose(self.conv.impl, *operands, spec=spec)
+        if impl == "numba" and halves.fits(operands[0], operands[1], spec):
+            y = self._on_halves(*operands, spec=spec)
         else:
             y = self._on_merged(comb.run(impl, *operands, spec=spec), spec)
         if self.norm == "post":
             y = self.bn(y)
         return y if x.dim() == 4 else y.squeeze(0)
 
-    def _on_halves(self, x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> Tensor:
+    def _on_halves(self, x: Tensor, weight: Tensor, bias: Tensor | None, *, spec: ConvSpec) -> Tensor:
         cells, uniform = halves.convolve(x, weight, bias, spec.flatten())
         cells = F.relu_(cells)
         if self.norm == "pre":

@@ -1,49 +1,103 @@
-"""Calls an operator's Python code directly when nothing is watching, which saves the dispatcher's two round trips."""
+"""Runs the CPU kernels without torch's dispatcher, and without deciding anything twice, when nothing is watching."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from cnnbench_layers.choice import is_transformed
+from cnnbench_layers.replay import Operands, Replay
+
+Call = Callable[..., Any]
 with torch.inference_mode(False):
     _PLAIN_KEYS = torch._C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
 
 
-def _is_unwatched(arguments: Sequence[Any]) -> bool:
-    """Compilers, tracers, modes and the profiler must see the operator, and lazy or wrapped tensors need it."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return False
-    keys = 0
-    for argument in arguments:
-        if isinstance(argument, Tensor):
-            keys |= torch._C._dispatch_keys(argument).raw_repr()
-    return not (keys & ~_PLAIN_KEYS or torch.autograd._profiler_enabled() or torch._C._has_torch_function(arguments))
+def needs_graph(tensors: Operands) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def direct(operator: Any, implementation: Callable[..., Any]) -> Callable[..., Any]:
-    """For an operator that has no gradient."""
-    return lambda *arguments: (implementation if _is_unwatched(arguments) else operator)(*arguments)
+def _is_watched(tensors: Operands) -> bool:
+    """Modes, tracers, transforms and the profiler must see the operator, and autocast changes the operands."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._has_torch_function(tensors)
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or is_transformed()
+    )
 
 
-def differentiable(
-    operator: Any, implementation: Callable[..., Any], save: Callable[..., None], gradients: Callable[..., Any]
-) -> Callable[..., Any]:
+def _form(tensors: Operands) -> list[Hashable] | None:
+    """All that a call depends on besides its settings and values. None unless it is a plain call on the CPU."""
+    if torch.compiler.is_compiling() or not (isinstance(tensors[0], Tensor) and tensors[0].is_cpu):
+        return None
+    if _is_watched(tensors):
+        return None
+    form: list[Hashable] = [torch.get_num_threads(), torch.is_grad_enabled()]
+    for tensor in tensors:
+        if tensor is None:
+            form.append(None)
+        elif torch._C._dispatch_keys(tensor).raw_repr() & ~_PLAIN_KEYS:  # lazy, wrapped, sparse or elsewhere
+            return None
+        else:
+            form += type(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad
+    return form
+
+
+@functools.lru_cache(1024)
+def prepared(*key: Hashable) -> list[Call | None]:
+    """A place for the call, empty at first."""
+    return []
+
+
+def shortcut(tensors: Operands, settings: Hashable, prepare: Callable[[Any], Call | None]) -> Call | None:
+    """What `prepare(tensors)` gave for the first plain call with this form and these settings."""
+    if (form := _form(tensors)) is None:
+        return None
+    place = prepared(settings, *form)
+    if not place:
+        place.append(prepare(tensors))
+    return place[0]
+
+
+class Operator:
+    """A torch operator whose arguments are tensors and then settings, with a shortcut to its implementation."""
+
+    def __init__(self, operator: Any, implementation: Call) -> None:
+        self.operator, self.implementation = operator, implementation
+
+    def prepare(self, tensors: Operands, *settings: Hashable) -> Call:
+        return Replay(lambda *operands: self.implementation(*operands, *settings))
+
+    def __call__(self, tensors: Operands, *settings: Hashable) -> Any:
+        call = shortcut(tensors, (self, settings), lambda tensors: self.prepare(tensors, *settings))
+        return call(*tensors) if call else self.operator(*tensors, *settings)
+
+
+class Differentiable(Operator):
     """`save` and `gradients` are as `torch.library.register_autograd` takes them."""
 
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        result = implementation(*arguments)
-        save(ctx, arguments, result)
-        return result
+    def __init__(self, operator: Any, implementation: Call, save: Call, gradients: Call) -> None:
+        super().__init__(operator, implementation)
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
-    function: Any = type(operator._opname, (torch.autograd.Function,), methods)
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            *inputs, (replay, count) = arguments
+            result = replay(*inputs[:count])
+            save(ctx, inputs, result)
+            return result
 
-    def call(*arguments: Any) -> Any:
-        if not _is_unwatched(arguments):
-            return operator(*arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            return function.apply(*arguments)
-        return implementation(*arguments)
+        methods = {"forward": forward, "backward": lambda *arguments: (*gradients(*arguments), None)}
+        function: Any = type(
+            operator._opname, (torch.autograd.Function,), {name: staticmethod(each) for name, each in methods.items()}
+        )
+        # Past the wrapper, which only serves transforms.
+        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
-    return call
+    def prepare(self, tensors: Operands, *settings: Hashable) -> Call:
+        replay = super().prepare(tensors, *settings)
+        rest = *settings, (replay, len(tensors))
+        return (lambda *operands: self._apply(*operands, *rest)) if needs_graph(tensors) else replay

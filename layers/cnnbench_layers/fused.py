@@ -1,9 +1,12 @@
 """Fused convolution and subsampling (Mamalet and Garcia, ICANN 2012, Section 2.1)."""
 
-import torch
-from torch import Tensor, nn
+from typing import Any
 
-from cnnbench_layers import ops, reference, stock
+import torch
+from torch import Tensor
+
+from cnnbench_layers import eager, ops, reference, stock
+from cnnbench_layers.base import FilterLayer
 from cnnbench_layers.choice import (
     IMPLS,
     UnsupportedCall,
@@ -22,7 +25,7 @@ from cnnbench_layers.geometry import (
 )
 
 
-class FusedConvPool2d(nn.Module):
+class FusedConvPool2d(FilterLayer):
     """One (K+1) x (K+1) convolution with stride 2, in place of a K x K convolution and a 2x2 mean.
 
     `kernel_size` and `padding` are those of the convolution that it replaces.
@@ -54,34 +57,33 @@ class FusedConvPool2d(nn.Module):
     def reset_parameters(self) -> None:
         stock.initialise(self.weight, self.bias)
 
-    def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        return stock.operands(x, self.in_channels, self.axes, self.weight, self.bias)
+    def _weights(self) -> tuple[Tensor, Tensor | None]:
+        return self.weight, self.bias
 
-    def implementation(self, x: Tensor) -> str:
-        """The implementation that a call on `x` uses."""
-        return self._choose(*self.operands(x), ConvSpec(*self.axes, self.groups))
+    def _settings(self) -> ConvSpec:
+        return ConvSpec(*self.axes, self.groups)
 
-    def forward(self, x: Tensor) -> Tensor:
-        operands, spec = self.operands(x), ConvSpec(*self.axes, self.groups)
-        impl = self._choose(*operands, spec)
-        if impl == "numba":
-            y = ops.conv2d(*operands, spec.flatten(), impl)
-        elif impl == "torch":
-            y = stock.conv2d(*operands, *self.axes, self.groups)
-        else:
-            y = reference.fused_conv_pool2d(*operands, stock.reference_geometry(*self.axes)[1], self.groups)
-        return y if x.dim() == 4 else y.squeeze(0)
-
-    def _choose(self, x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> str:
-        if self.impl == "auto":
-            usable = not wants_stock_operators(x, weight) and suits_cpu_kernels(x, weight, bias, spec)
-            return "numba" if usable else "torch"
+    def _choose(self, *operands: Any) -> str:
+        (x, weight, bias), spec = operands, self._settings()
         check_choice("impl", self.impl, IMPLS)
         if self.impl == "triton":
             raise UnsupportedCall(self.impl, "on a GPU the fused filter is one stock convolution and has no kernel")
-        return unless_refused(
-            self.impl, kernel_obstacle("numba", x, weight, bias, spec) if self.impl == "numba" else None
-        )
+        if self.impl == "numba":
+            return unless_refused(self.impl, kernel_obstacle(self.impl, x, weight, bias, spec))
+        if self.impl != "auto":
+            return self.impl
+        return "numba" if not wants_stock_operators(x, weight) and suits_cpu_kernels(x, weight, bias, spec) else "torch"
+
+    def _run(self, impl: str, *operands: Any) -> Tensor:
+        x, weight, bias = operands
+        if impl == "numba":
+            return ops.conv2d(operands, self._settings().flatten(), impl)
+        if impl == "torch":
+            return stock.conv2d(x, weight, bias, *self.axes, self.groups)
+        return reference.fused_conv_pool2d(x, weight, bias, stock.reference_geometry(*self.axes)[1], self.groups)
+
+    def _prepare_numba(self, operands: tuple[Any, ...]) -> eager.Call:
+        return ops.conv2d.prepare(operands, self._settings().flatten(), "numba")
 
     def extra_repr(self) -> str:
         return (

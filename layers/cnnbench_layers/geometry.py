@@ -58,9 +58,9 @@ class ConvSpec(NamedTuple):
     def is_comb(self) -> bool:
         return self.divisor > 0
 
-    def flatten(self) -> list[int]:
-        """Operator schemas take lists of integers, not records."""
-        return [*self.rows, *self.cols, self.groups, int(self.interleave), self.phase, self.divisor]
+    def flatten(self) -> tuple[int, ...]:
+        """Operator schemas take integers, not records."""
+        return *self.rows, *self.cols, self.groups, int(self.interleave), self.phase, self.divisor
 
     @classmethod
     def unflatten(cls, values: Sequence[int]) -> "ConvSpec":

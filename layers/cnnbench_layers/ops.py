@@ -22,7 +22,7 @@ from cnnbench_layers.layout import new_gradients, new_output
 
 # Not `custom_op`: its first call imports the compiler stack, which takes over a second.
 LIBRARY = torch.library.Library("cnnbench", "FRAGMENT")
-BACKENDS = {"numba": "numba.convolution", "triton": "triton.comb"}
+BACKENDS = {"numba": "numba.convolution", "triton": "triton.comb", "numba separable": "numba.separable"}
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -70,13 +70,13 @@ def spread(gradients: Sequence[Tensor], needs: Sequence[bool]) -> Gradients:
     return tuple(next(remaining) if needed else None for needed in needs)
 
 
-def save_operands(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+def save_operands(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.save_for_backward(*inputs[:3])
     ctx.settings = inputs[3:]
 
 
-def operand_needs(ctx: Any) -> list[bool]:
-    return [bool(need) for need in ctx.needs_input_grad[:3]]
+def operand_needs(ctx: Any, count: int = 3) -> tuple[bool, ...]:
+    return tuple(map(bool, ctx.needs_input_grad[:count]))
 
 
 def wants_stock_gradients(grad: Tensor) -> bool:
@@ -122,7 +122,7 @@ def _backward_flops(grad: Any, x: Any, weight: Any, spec: list[int], backend: st
     return gradient_flops(x, weight, spec, needs)
 
 
-def _define_convolution(name: str) -> Callable[..., Tensor]:
+def _define_convolution(name: str) -> eager.Operator:
     forward = define(
         f"{name}(Tensor x, Tensor weight, Tensor? bias, int[] spec, str backend) -> Tensor", _forward, _forward_fake
     )
@@ -133,18 +133,19 @@ def _define_convolution(name: str) -> Callable[..., Tensor]:
     )
     register_flop_formula(forward.overloadpacket)(_forward_flops)
     register_flop_formula(backward.overloadpacket)(_backward_flops)
-    run_backward = eager.direct(backward, _backward)
+    run_backward = eager.Operator(backward, _backward)
 
     def gradients(ctx: Any, grad: Tensor) -> Gradients:
         needs = operand_needs(ctx)
         if wants_stock_gradients(grad):
             found = stock_gradients(ctx, grad)
         else:
-            found = run_backward(grad, *ctx.saved_tensors[:2], *ctx.settings, needs)
+            spec, backend = ctx.settings
+            found = run_backward((grad, *ctx.saved_tensors[:2]), tuple(spec), backend, needs)
         return *spread(found, needs), None, None
 
     torch.library.register_autograd(forward, gradients, setup_context=save_operands, lib=LIBRARY)
-    return eager.differentiable(forward, _forward, save_operands, gradients)
+    return eager.Differentiable(forward, _forward, save_operands, gradients)
 
 
 comb_conv2d, conv2d = _define_convolution("comb_conv2d"), _define_convolution("conv2d")

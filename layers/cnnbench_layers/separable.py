@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from cnnbench_layers import reference, separable_cpu_ops, separable_ops, stock, trial
+from cnnbench_layers import eager, reference, separable_cpu_ops, separable_ops, stock, trial
+from cnnbench_layers.base import FilterLayer
 from cnnbench_layers.choice import IMPLS, operand_obstacle, unless_refused, wants_stock_operators
 from cnnbench_layers.geometry import (
     IntOrPair,
@@ -20,7 +21,7 @@ from cnnbench_layers.kernels import triton as gpu_kernels
 from cnnbench_layers.kernels.triton import strips
 
 
-class SpatialSeparableConv2d(nn.Module):
+class SpatialSeparableConv2d(FilterLayer):
     """A 1-D convolution across all input channels, then a depthwise one along the other axis.
 
     `order="hv"` is horizontal (1 x K) first. Both passes have a bias, and nothing lies between them.
@@ -69,31 +70,27 @@ class SpatialSeparableConv2d(nn.Module):
         stock.initialise(self.first_weight, self.first_bias)
         stock.initialise(self.second_weight, self.second_bias)
 
-    def operands(self, x: Tensor) -> tuple[Any, ...]:
-        parameters = (self.first_weight, self.first_bias, self.second_weight, self.second_bias)
-        return stock.operands(x, self.in_channels, self.axes, *parameters)
+    def _weights(self) -> tuple[Tensor | None, ...]:
+        return self.first_weight, self.first_bias, self.second_weight, self.second_bias
 
-    def implementation(self, x: Tensor) -> str:
-        """The implementation that a call on `x` uses."""
-        return self._choose(self.operands(x))
+    def _settings(self) -> tuple[Any, ...]:
+        return self.axes, self.out_channels, self.groups, self.order
 
-    def forward(self, x: Tensor) -> Tensor:
-        operands = self.operands(x)
-        y = self._run(self._choose(operands), *operands)
-        return y if x.dim() == 4 else y.squeeze(0)
+    def _prepare_numba(self, operands: tuple[Any, ...]) -> eager.Call:
+        return separable_cpu_ops.prepare(operands, (*self.axes[0], *self.axes[1]), self.order)
 
-    def _run(self, impl: str, x: Tensor, *parameters: Any) -> Tensor:
-        rows, cols = self.axes
+    def _run(self, impl: str, *operands: Any) -> Tensor:
+        (x, *parameters), (rows, cols) = operands, self.axes
         if impl == "triton":
             return separable_ops.separable_conv2d(x, *parameters, [*rows, *cols], self.order)
         if impl == "numba":
-            return separable_cpu_ops.separable_conv2d((x, *parameters), [*rows, *cols], self.order)
+            return separable_cpu_ops.separable_conv2d(operands, (*rows, *cols), self.order)
         if impl == "torch":
             return stock.separable_conv2d(x, *parameters, axes=self.axes, order=self.order)
         geometry = stock.reference_geometry(rows, cols)
-        return reference.separable_conv2d(x, parameters[:2], parameters[2:], self.order, *geometry, self.groups)
+        return reference.separable_conv2d(x, operands[1:3], operands[3:], self.order, *geometry, self.groups)
 
-    def _choose(self, operands: tuple[Any, ...]) -> str:
+    def _choose(self, *operands: Any) -> str:
         check_choice("impl", self.impl, IMPLS)
         if self.impl in ("numba", "triton"):
             return unless_refused(self.impl, self._obstacle(self.impl, operands))

@@ -1,7 +1,6 @@
 """The separable CPU kernels as torch operators. Training keeps the map between the passes."""
 
 import functools
-import importlib
 import math
 from typing import Any
 
@@ -13,11 +12,9 @@ from cnnbench_layers import eager, ops, stock
 from cnnbench_layers.choice import check_unchanged
 from cnnbench_layers.geometry import separable_passes, unflatten_axes
 from cnnbench_layers.layout import new_gradients, new_output
+from cnnbench_layers.replay import Operands
 
-
-@functools.cache
-def _kernels() -> Any:
-    return importlib.import_module("cnnbench_layers.kernels.numba.separable")
+_BACKEND = "numba separable"
 
 
 def _between_size(x_shape: Any, axes: list[int], order: str) -> tuple[int, int]:
@@ -26,7 +23,7 @@ def _between_size(x_shape: Any, axes: list[int], order: str) -> tuple[int, int]:
 
 
 def _forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    return _kernels().forward(x, arguments[:4], *arguments[4:])
+    return ops.kernels(_BACKEND).forward(x, arguments[:4], *arguments[4:])
 
 
 def _forward_fake(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -38,7 +35,8 @@ def _forward_fake(x: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tens
 
 def _backward(grad: Tensor, x: Tensor, between: Tensor, *arguments: Any) -> list[Tensor]:
     check_unchanged(grad, x, between, *arguments[:2])
-    return ops.only_needed(_kernels().backward(grad, x, between, arguments[:2], *arguments[2:]), arguments[-1])
+    gradients = ops.kernels(_BACKEND).backward(grad, x, between, arguments[:2], *arguments[2:])
+    return ops.only_needed(gradients, arguments[-1])
 
 
 def _backward_fake(grad: Tensor, x: Tensor, between: Tensor, first: Tensor, second: Tensor, *others: Any) -> Any:
@@ -59,7 +57,7 @@ _passes_backward = ops.define(
     _backward,
     _backward_fake,
 )
-_run_backward = eager.direct(_passes_backward, _backward)
+_run_backward = eager.Operator(_passes_backward, _backward)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -72,23 +70,28 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _gradients(ctx: Any, grad: Tensor | None, _: None) -> ops.Gradients:
     if grad is None:
         return (None,) * 8
-    (*operands, between), needs = ctx.saved_tensors, [bool(need) for need in ctx.needs_input_grad[:5]]
+    (*operands, between), needs = ctx.saved_tensors, ops.operand_needs(ctx, 5)
+    axes, order = ctx.settings
     if ops.wants_stock_gradients(grad) or between.dim() != 4:  # a graph captured without gradients keeps no map
-        axes, order = ctx.settings
         stock_form = functools.partial(stock.separable_conv2d, axes=unflatten_axes(axes), order=order)
         found = ops.differentiable_gradients(stock_form, operands, needs, grad)
     else:
-        found = _run_backward(grad, operands[0], between, operands[1], operands[3], *ctx.settings, needs)
+        found = _run_backward((grad, operands[0], between, operands[1], operands[3]), tuple(axes), order, needs)
     return *ops.spread(found, needs), None, None, None
 
 
 torch.library.register_autograd(_passes, _gradients, setup_context=_save, lib=ops.LIBRARY)
-_run = eager.differentiable(_passes, _forward, _save, _gradients)
+_run = eager.Differentiable(_passes, _forward, _save, _gradients)
 
 
-def separable_conv2d(operands: tuple[Any, ...], axes: list[int], order: str) -> Tensor:
-    keep = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in operands)
-    return _run(*operands, axes, order, keep)[0]
+def separable_conv2d(operands: Operands, axes: tuple[int, ...], order: str) -> Tensor:
+    return _run(operands, axes, order, eager.needs_graph(operands))[0]
+
+
+def prepare(operands: Operands, axes: tuple[int, ...], order: str) -> eager.Call:
+    """`separable_conv2d` for operands of this form."""
+    call = _run.prepare(operands, axes, order, eager.needs_graph(operands))
+    return lambda *operands: call(*operands)[0]
 
 
 def _flops(x: Any, first_weight: Any, second_weight: Any, axes: list[int], order: str) -> tuple[int, int]:

@@ -27,7 +27,7 @@ def conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, rows: Axis, cols: Axi
 def breaks_channels_last(inputs_per_group: int, width: int, rows: Axis, cols: Axis, trains: bool) -> bool:
     """Shapes on which oneDNN, under torch's CPU convolution, goes wrong for channels-last operands."""
     if trains and rows.kernel == cols.kernel == 1 and max(rows.stride, cols.stride) > 1 and inputs_per_group < 16:
-        return True  # the weight gradient overruns its workspace: oneDNN issue 6035
+        return True  # the weight gradient overruns its workspace
     return inputs_per_group == 1 and cols.stride > 1 and cols.output(width) == 1  # the output is wrong
 
 
@@ -71,13 +71,9 @@ def reference_geometry(rows: Axis, cols: Axis) -> tuple[tuple[int, int], tuple[i
 
 
 def operands(x: Tensor, channels: int, axes: tuple[Axis, Axis], *parameters: Any) -> tuple[Any, ...]:
-    """The checked, batched input and the parameters, all cast as autocast asks."""
+    """The checked, batched input and the parameters, all cast as autocast asks: it passes custom operators by."""
     check_input(x.shape, channels, *axes)
-    return autocast_operands(x if x.dim() == 4 else x.unsqueeze(0), *parameters)
-
-
-def autocast_operands(x: Tensor, *parameters: Any) -> tuple[Any, ...]:
-    """Cast as autocast does for a convolution, since it passes custom operators by."""
+    x = x if x.dim() == 4 else x.unsqueeze(0)
     device = x.device.type
     # torch 2.11 cannot compile the general query.
     available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)

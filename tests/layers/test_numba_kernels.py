@@ -12,11 +12,19 @@ import torch
 
 import comb_checks
 from cnnbench.measure.memory import peak_bytes
-from cnnbench_layers import CombConv2d, FusedConvPool2d, SpatialSeparableConv2d
+from cnnbench_layers import CombConv2d, FusedConvPool2d, SpatialSeparableConv2d, eager
 from cnnbench_layers.kernels.numba import compiling, convolution, target, threads
 from cnnbench_layers.kernels.numba.layer import FORWARD
 from cnnbench_layers.kernels.numba.wide import plans
 from comb_checks import FORMATS, assert_matches_reference
+
+
+@pytest.fixture(autouse=True)
+def _no_prepared_calls():
+    """They would outlast a test's patches."""
+    eager.prepared.cache_clear()
+    yield
+    eager.prepared.cache_clear()
 
 
 @pytest.fixture
@@ -95,6 +103,7 @@ def test_new_sizes_compile_nothing_and_every_cache_has_a_limit():
         torch.nn.Sequential(*layers)(torch.randn(size % 5 + 1, 3, size, 2 * size)).sum().backward()
     assert len(compiling._compiled) == compiled
     modules = [module for name, module in sys.modules.items() if name.startswith("cnnbench_layers.kernels.numba")]
+    modules.append(eager)
     caches = [value for module in modules for value in vars(module).values() if hasattr(value, "cache_info")]
     assert len(caches) > 8
     assert all(cache.cache_info().maxsize or cache.cache_info().currsize <= 1 for cache in caches)

@@ -10,7 +10,7 @@ from cnnbench_layers.geometry import ConvSpec
 from cnnbench_layers.kernels.numba import depthwise, thin, wide
 from cnnbench_layers.kernels.numba.copying import relayout
 from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer
-from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image
+from cnnbench_layers.kernels.numba.results import Gradients, Needs, add_parts, new_floats
 from cnnbench_layers.kernels.numba.wide.cells import empty_halves, merge, split
 from cnnbench_layers.layout import new_gradients, result_format
 
@@ -22,7 +22,7 @@ FAMILIES = (wide, depthwise, thin)
 def family_for(layer: Layer, batch: int, pass_kind: int, layout: torch.memory_format, threads: int) -> ModuleType:
     """By estimate and never by timing, so that a seeded run repeats bit for bit.
 
-    The families' `cycles` leave out what they all share. Their constants are a least-squares fit on AVX-512.
+    The families' `cycles` leave out what they all share. Their constants were tuned on AVX-512.
     """
     planar = layout == torch.contiguous_format
     return min(FAMILIES, key=lambda family: family.cycles(layer, batch, pass_kind, planar, threads))
@@ -42,7 +42,7 @@ def forward(
 ) -> Tensor:
     layer, batch, layout = layer_of(x, weight, spec), x.shape[0], layout or result_format(x, weight)
     if batch == 0:
-        return new_image((0, layer.out_channels, *layer.out_size), layout)
+        return new_floats((0, layer.out_channels, *layer.out_size), layout)
     family = family_for(layer, batch, FORWARD, layout, torch.get_num_threads())
     return family.forward(layer, x, dense_weight(weight), None if bias is None else bias.contiguous(), layout)
 
@@ -87,5 +87,5 @@ def backward_halves(
 
 def load_kernels() -> None:
     """Compile or load them all now, and run none."""
-    for kernel in (relayout, *(kernel for family in FAMILIES for kernel in family.KERNELS)):
+    for kernel in (relayout, add_parts, *(kernel for family in FAMILIES for kernel in family.KERNELS)):
         kernel.load()

@@ -26,9 +26,9 @@ from cnnbench_layers.kernels.numba.vector import (
     store_part,
     transposed,
 )
+from cnnbench_layers.replay import fresh
 
 PIXEL_BLOCK = 64
-SMALLEST_RELAYOUT = 2048  # elements, below which torch's copy is over before a kernel is launched
 Extent = tuple[int, int, int]  # count, step in the target, step in the source
 
 
@@ -128,8 +128,8 @@ def in_format(x: Tensor, memory_format: torch.memory_format) -> Tensor:
         return x
     to_planar = memory_format == torch.contiguous_format
     other = torch.channels_last if to_planar else torch.contiguous_format
-    if x.numel() < SMALLEST_RELAYOUT or not x.is_contiguous(memory_format=other):
+    if not x.is_contiguous(memory_format=other):
         return x.contiguous(memory_format=memory_format)
-    result = torch.empty_like(x, memory_format=memory_format)
+    result = fresh(torch.empty_like(x, memory_format=memory_format))
     _relayout_plan(x.shape, to_planar, torch.get_num_threads())(result, x)
     return result

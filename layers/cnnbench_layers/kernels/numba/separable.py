@@ -10,7 +10,7 @@ from cnnbench_layers.geometry import ConvSpec, separable_passes, unflatten_axes
 from cnnbench_layers.kernels.numba import convolution, thin, wide
 from cnnbench_layers.kernels.numba.copying import in_format
 from cnnbench_layers.kernels.numba.layer import FORWARD, Layer
-from cnnbench_layers.kernels.numba.results import new_channels_last, new_image
+from cnnbench_layers.kernels.numba.results import new_channels_last, new_floats
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import LAUNCH_CYCLES
 from cnnbench_layers.kernels.numba.wide.strips import LONGEST_SPAN, strips_plan
@@ -52,17 +52,17 @@ def forward(x: Tensor, parameters: Any, axes: list[int], order: str, keep: bool)
         *(None if tensor is None else tensor.contiguous() for tensor in others),
     )
     if family is thin:
-        return thin.separable_forward(first, second, along, x, parameters, layout), x.new_empty(0)
+        return thin.separable_forward(first, second, along, x, parameters, layout), new_floats((0,))
     if family is wide:
         y = new_channels_last((batch, second.out_channels, *second.out_size), layout)
-        between = new_image((batch, first.out_channels, *first.out_size), BETWEEN) if keep else x.new_empty(0)
+        between = new_floats((batch, first.out_channels, *first.out_size), BETWEEN) if keep else new_floats((0,))
         launch = strips_plan(first, second, along, batch, parameters[0].is_contiguous(), threads)
         assert launch is not None
         launch(in_format(x, torch.channels_last), y, between if keep else None, *parameters)
         return in_format(y, layout), between
     between = convolution.forward(x, parameters[0], parameters[1], first.spec, BETWEEN)
     y = convolution.forward(between, parameters[2], parameters[3], second.spec, layout)
-    return y, between if keep else x.new_empty(0)
+    return y, between if keep else new_floats((0,))
 
 
 def backward(

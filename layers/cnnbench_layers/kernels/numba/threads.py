@@ -11,7 +11,8 @@ import itertools
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numba
 import numpy as np
@@ -22,12 +23,13 @@ from torch import Tensor
 
 from cnnbench_layers.kernels.numba.compiling import compiled
 from cnnbench_layers.kernels.numba.layer import ceil_div
-from cnnbench_layers.kernels.numba.vector import I32, I64, Int, Ints, at, instruction, ints
+from cnnbench_layers.kernels.numba.vector import I32, I64, Int, Ints, at, instruction
+from cnnbench_layers.replay import CPU, note_launch
 
 _HEADER = ("next_thread", "threads", "items", "body", "scratch", "scratch_size", "claims", "thread_number")
+_BODY, _SCRATCH, _NUMBERING = map(_HEADER.index, ("body", "scratch", "thread_number"))
 _CLAIM = 16  # integers between two threads' counters, so that they share no cache line
 LAUNCH_CYCLES = 30_000  # what a launch costs in Python
-CPU = torch.device("cpu")
 LINE = 16  # floats in a cache line
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 Body = Callable[[Any, int, int], None]
@@ -62,7 +64,7 @@ def _work(job: Any) -> None:
     A thread starts on its own range of items, as in torch's operators, so that it finds the data in its own cache.
     Then it helps the others.
     """
-    items, threads, claims = job[2], job[1], ints(job[6])
+    items, threads, claims = job[2], job[1], at(job, job[6])
     thread = _thread_number(job[7]) if job[7] else _count_off(job)
     for turn in range(threads if thread < threads else 0):
         owner = (thread + turn) % threads
@@ -100,37 +102,42 @@ class Kernel:
 
     def prepare(self, threads: int, items: int, scratch_size: int = 0, owners: Any = None, **fields: int) -> "Launch":
         """Fix the trailing fields, and `scratch_size` floats per thread. `owners` hold what those fields point to."""
-        fixed = array.array("q", [fields[name] for name in self.fields[len(self.fields) - len(fields) :]])
-        return Launch(self, min(threads, items), items, whole_lines(scratch_size), fixed, owners)
+        threads, scratch_size, leading = min(threads, items), whole_lines(scratch_size), len(self.fields) - len(fields)
+        header = [0, threads, items, 0, 0, scratch_size, len(_HEADER) + len(self.fields) + _CLAIM, 0]
+        values = [0] * leading + [fields[name] for name in self.fields[leading:]]
+        job = array.array("q", header + values + [0] * (_CLAIM * (threads + 1)))
+        return Launch(self, threads, items, threads * scratch_size, job, owners)
 
     def __call__(self, threads: int, items: int, scratch_size: int = 0, **fields: int) -> None:
         self.prepare(threads, items, scratch_size, **fields)()
 
 
-class Launch(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Launch:
     kernel: Kernel
     threads: int
     items: int
-    scratch_size: int
-    fixed: array.array
+    all_scratch: int
+    job: array.array  # with the counters of claimed items at its end
     owners: Any
 
     def __call__(self, *tensors: Tensor | None) -> None:
         """Run the items. The tensors' addresses are the leading fields."""
-        kernel, threads, items, scratch_size, fixed, _ = self
+        threads, job = self.threads, self.job[:]
         if threads == 0:
             return
-        work, body = kernel.entries
-        # From torch, so that memory measurements see it.
-        scratch = torch.empty(threads * scratch_size, dtype=torch.float32, device=CPU)
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-        claims, on_team = array.array("q", [0]) * (threads * _CLAIM), threads > 1 and _run_team is not None
-        header = 0, threads, items, body, scratch.data_ptr(), scratch_size, claims.buffer_info()[0]
-        job = array.array("q", [*header, _THREAD_NUMBER if on_team else 0, *addresses]) + fixed
-        address = job.buffer_info()[0]
+        note_launch(self, tensors)
+        (work, job[_BODY]), address = self.kernel.entries, job.buffer_info()[0]
+        if self.all_scratch:  # from torch, so that memory measurements see it
+            scratch = torch.empty_strided((self.all_scratch,), (1,), dtype=torch.float32, device=CPU)
+            job[_SCRATCH] = scratch.data_ptr()
+        for field, tensor in enumerate(tensors, len(_HEADER)):
+            if tensor is not None:
+                job[field] = tensor.data_ptr()
         if threads == 1:
             work(address)
         elif _run_team is not None:
+            job[_NUMBERING] = _THREAD_NUMBER
             # The whole team even if some idle, because GNU OpenMP ends and restarts threads when the size changes.
             _run_team(work, address, torch.get_num_threads(), 0)
         else:  # torch built without the GNU OpenMP interface

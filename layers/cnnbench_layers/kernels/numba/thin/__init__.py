@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from cnnbench_layers.kernels.numba.layer import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, Layer
-from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_image, weight_gradients
+from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_floats, weight_gradients
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.thin.bundles import convolve, correlate
 from cnnbench_layers.kernels.numba.thin.patches import best_patches
@@ -38,7 +38,7 @@ def _plan(layer: Layer, pass_kind: int, source: Tensor, target: Tensor, weight: 
 
 
 def forward(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, layout: torch.memory_format) -> Tensor:
-    x, y = _dense(x), new_image((x.shape[0], layer.out_channels, *layer.out_size), layout)
+    x, y = _dense(x), new_floats((x.shape[0], layer.out_channels, *layer.out_size), layout)
     _plan(layer, FORWARD, x, y, weight)[0](weight, bias, x, y, None, None)
     return y
 
@@ -46,7 +46,7 @@ def forward(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, layout
 def separable_forward(
     first: Layer, second: Layer, along: int, x: Tensor, parameters: Sequence[Any], layout: torch.memory_format
 ) -> Tensor:
-    x, y = _dense(x), new_image((x.shape[0], second.out_channels, *second.out_size), layout)
+    x, y = _dense(x), new_floats((x.shape[0], second.out_channels, *second.out_size), layout)
     setting = (x.is_contiguous(), y.is_contiguous()), parameters[0].is_contiguous(), torch.get_num_threads()
     separable_plan(first, second, along, x.shape[0], *setting)(*parameters[:2], x, y, *parameters[2:])
     return y
@@ -62,6 +62,6 @@ def backward(
             *_plan(layer, WEIGHT_GRADIENT, x, grad, weight), weight, x, grad, None, None
         )
     if needs[0]:
-        grad_x = new_image(x.shape, layout)
+        grad_x = new_floats(x.shape, layout)
         _plan(layer, INPUT_GRADIENT, grad, grad_x, weight)[0](weight, None, grad, grad_x, None, None)
     return grad_x, grad_weight, grad_bias

@@ -10,6 +10,7 @@ from torch import Tensor
 from cnnbench_layers.kernels.numba.compiling import inlined
 from cnnbench_layers.kernels.numba.copying import PIXEL_BLOCK, copy_box, count_blocks, pixel_block, share
 from cnnbench_layers.kernels.numba.layer import Layer
+from cnnbench_layers.kernels.numba.results import new_floats
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import Launch, kernel, threads_for
 from cnnbench_layers.kernels.numba.vector import (
@@ -116,7 +117,7 @@ def exchange(job: Any, item: int, scratch: int) -> None:
 def empty_halves(like: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
     """Cells as (pairs of the batch) x pair size, and uniform values as pairs x (2 * groups)."""
     rows = like.shape[0] * pairs(layer)
-    return like.new_empty(rows, pair_size(layer)), like.new_empty(rows, 2 * layer.spec.groups)
+    return new_floats((rows, pair_size(layer))), new_floats((rows, 2 * layer.spec.groups))
 
 
 @functools.lru_cache(256)
@@ -147,7 +148,7 @@ def _run(full: Tensor, cells: Tensor, uniform: Tensor, layer: Layer, merging: bo
 
 def merge(cells: Tensor, uniform: Tensor, layer: Layer, memory_format: torch.memory_format) -> Tensor:
     shape = (cells.shape[0] // pairs(layer), layer.out_channels, *layer.out_size)
-    full = torch.empty(shape, dtype=cells.dtype, device=cells.device, memory_format=memory_format)
+    full = new_floats(shape, memory_format)
     _run(full, cells.contiguous(), uniform.contiguous(), layer, merging=True)
     return full
 
