@@ -64,6 +64,20 @@ def _pack_cells(packed: Any, bias_sums: Any, source: Any, cells: Any, count: int
         store(bias_sums, i, add(load(bias_sums, i), sums))
 
 
+@routine
+def _write_sums(job: Any, weights: Any, sums: Any, slots: int, depth: int, width: int) -> None:
+    """A few slots at a time, in runs along each. Slots often lie whole pages apart, and so share few cache sets."""
+    slot_step, run_step = job.parities * job.out_step, job.tap_step if job.in_step == 1 else depth
+    for first in range(0, slots, LANES):
+        count = min(LANES, slots - first)
+        for run in range(job.taps):
+            target, source = at(weights, first * slot_step + run * run_step), at(sums, run * depth * width + first)
+            for slot in range(count):
+                for i in range(0, depth, LINE):
+                    prefetch(target, slot * slot_step + run_step + i)
+            copy_box(target, source, (1, 0, 0), (depth, 1, width), (count, slot_step, 1))
+
+
 @kernel(
     "weight bias source cells out_step in_step tap_step table tap_table lattices batch groups in_per_group "
     "out_per_group parities taps slots panels blocks parts chunks tile_rows ahead most_rows bias_at "
@@ -83,6 +97,8 @@ def correlate(job: Any, item: int, scratch: int) -> None:
     width, depth = vectors * LANES, stop - start
     tiles = (depth + job.tile_rows - 1) // job.tile_rows
     source = at(floats(job.source), group * job.in_per_group + start)
+    # A row of sums for each weight of a slot, in the weights' own order.
+    pitch, tap_pitch = (width, depth * width) if job.in_step == 1 else (job.taps * width, width)
     clear(sums, job.taps * depth * width)
     clear(bias_sums, width)
 
@@ -94,24 +110,19 @@ def correlate(job: Any, item: int, scratch: int) -> None:
         for tile in range(tiles):
             first, end = share(depth, tile, tiles)
             for tap in range(job.taps):
-                out, tap_runs = at(sums, (tap * depth + first) * width), at(runs, 3 * tap * job.lattices)
+                out, tap_runs = at(sums, tap * tap_pitch + first * pitch), at(runs, 3 * tap * job.lattices)
                 # The first calls each fetch a line of the next chunk, for every pixel and its neighbour.
                 line = (tile * job.taps + tap) * LINE
                 ahead = job.ahead - first + line if line < job.parities * job.groups * job.in_per_group else 0
                 inputs, height = at(source, first), end - first
                 multiply_over_pixels(
-                    height, vectors, out, out, width, inputs, sources, packed, tap_runs, run_counts[tap], ahead
+                    height, vectors, out, out, pitch, inputs, sources, packed, tap_runs, run_counts[tap], ahead
                 )
 
     channel, present = slot_channels(job, parity, group, column, columns)
     channel += part * out_channels
-    copy_box(
-        at(floats(job.weight), channel * job.out_step + start * job.in_step),
-        sums,
-        (job.taps, job.tap_step, depth * width),
-        (depth, job.in_step, width),
-        (present, job.parities * job.out_step, 1),
-    )
+    weights = at(floats(job.weight), channel * job.out_step + start * job.in_step)
+    _write_sums(job, weights, sums, present, depth, width)
     if block == 0:
         for slot in range(present):
             floats(job.bias)[channel + slot * job.parities] = bias_sums[slot]

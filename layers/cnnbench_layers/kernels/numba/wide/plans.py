@@ -1,6 +1,7 @@
 """How a layer's work is cut into items, and where things lie in a thread's scratch."""
 
 import functools
+import itertools
 
 from cnnbench_layers.kernels.numba.layer import Layer, ceil_div
 from cnnbench_layers.kernels.numba.target import LANES, UNIT
@@ -113,17 +114,22 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
 @functools.lru_cache(256)
 def correlation_plan(layer: Layer, batch: int, planar_weight: bool, available: int) -> tuple[Launch, int]:
     """The launch, and how many copies of the gradient it writes."""
-    lattices, inputs, threads = (
-        output_lattices(layer, True),
-        layer.in_per_group,
-        threads_for(layer.work(batch), available),
-    )
+    lattices, inputs = output_lattices(layer, True), layer.in_per_group
+    threads = threads_for(layer.work(batch), available)
     panels, width, tile_rows = cut_columns(slots(layer))
     blocks = min(inputs, ceil_div(layer.taps * inputs * width, WEIGHT_BLOCK))
     table = lattices.table
     pixels = [batch * table[table[:, PARITY] == parity][:, [ROWS, COLS]].prod(1) for parity in (0, 1)]
-    items = layer.spec.groups * blocks * panels * layer.parities
-    parts = balancing_factor(items, threads)
+    columns, alike = layer.spec.groups * panels * layer.parities, not ceil_div(slots(layer), LANES) % panels
+
+    def parts_for(blocks: int) -> int:
+        return balancing_factor(blocks * (columns if alike else layer.spec.groups), threads)
+
+    # Another part costs a copy of the gradient, and another block a pass over the cells.
+    even = next(count for count in itertools.count(blocks) if parts_for(count) == 1)
+    if 2 * even * tile_rows <= inputs and (even - blocks) * int(pixels[0].sum()) < 4 * layer.taps * inputs:
+        blocks = even
+    items, parts = blocks * columns, parts_for(blocks)
     chunks = parts * ceil_div(max(int(counts.sum()) for counts in pixels) * width, GRADIENT_BLOCK * parts)
     most_rows = max(int(-(counts // -chunks).sum()) for counts in pixels)
     launch = correlate.prepare(

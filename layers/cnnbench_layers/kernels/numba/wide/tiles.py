@@ -44,6 +44,7 @@ Step = Callable[[Sequence[Any], Any], None]
 
 def _tile(loops: Callable[..., None], builder: ir.IRBuilder, rows: int, vectors: int, fold: int, *values: Any) -> None:
     out, start, start_pitch, *operands = values
+    out_pitch = start_pitch if loops is _over_pixels else I64(vectors * LANES)
     count, zero = fold * (vectors - 1) + 1, VECTOR(None)
 
     def initial(row: int, v: int) -> Any:
@@ -67,7 +68,7 @@ def _tile(loops: Callable[..., None], builder: ir.IRBuilder, rows: int, vectors:
             value = found[v]
             if fold == 2:
                 value = builder.fadd(builder.fadd(*unzip_lanes.emit(builder, *found[2 * v :][:2])), initial(row, v))
-            store.emit(builder, out, I64((row * vectors + v) * LANES), value)
+            store.emit(builder, out, builder.add(builder.mul(out_pitch, I64(row)), I64(v * LANES)), value)
 
 
 def _over_taps(builder: ir.IRBuilder, step: Step, rows: int, width: Any, fold: Any, *operands: Any) -> None:
@@ -135,7 +136,7 @@ def multiply_over_taps(builder: ir.IRBuilder, *values: Any) -> None:
 
 @instruction(types.void(Int, Int, Floats, Floats, Int, Floats, Ints, Floats, Ints, Int, Int))
 def multiply_over_pixels(builder: ir.IRBuilder, *values: Any) -> None:
-    """(rows, vectors, out, start, start_pitch, a, pixels, b, runs, run_count, how far ahead in `a` to prefetch)
+    """(rows, vectors, out, start, pitch of both, a, pixels, b, runs, run_count, how far ahead in `a` to prefetch)
 
     out[r] = start[r] + sum over (shift, first, stop) in runs and first <= k < stop of a[pixels[k] + shift + r] * b[k]
     """
