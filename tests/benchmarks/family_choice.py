@@ -1,6 +1,6 @@
 """How much slower the family of CPU kernels that is chosen by estimate is than the fastest one, pass by pass.
 
-python tests/benchmarks/family_choice.py [SEED] [COUNT]
+python tests/benchmarks/family_choice.py [SEED] [COUNT] [SET]
 """
 
 import functools
@@ -26,9 +26,9 @@ def passes(family, layer, x, weight, grad, layout):
         yield functools.partial(family.backward, layer, grad, x, weight, needs, layout)
 
 
-def main(seed=0, count=100):
+def main(seed=0, count=100, layers="any"):
     draw, clock, losses = random.Random(seed), clock_for(torch.device("cpu")), []
-    for work in itertools.islice(draw_layers("any", seed), count):
+    for work in itertools.islice(draw_layers(layers, seed), count):
         conv, (name, layout) = work.conv, draw.choice(list(LAYOUTS.items()))
         spec = ConvSpec(*costs.axes_of(conv), conv.groups, *draw.choice([(), (True, 0, 1)]))
         layer = convolution.Layer(spec, conv.cin, conv.cout, *work.size)
@@ -53,4 +53,4 @@ def main(seed=0, count=100):
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])

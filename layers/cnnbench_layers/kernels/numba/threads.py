@@ -29,7 +29,7 @@ from cnnbench_layers.replay import CPU, note_launch
 _HEADER = ("next_thread", "threads", "items", "body", "scratch", "scratch_size", "claims", "thread_number")
 _BODY, _SCRATCH, _NUMBERING = map(_HEADER.index, ("body", "scratch", "thread_number"))
 _CLAIM = 16  # integers between two threads' counters, so that they share no cache line
-LAUNCH_CYCLES = 30_000  # what a launch costs in Python
+LAUNCH_CYCLES = 20_000  # what a launch costs in Python
 LINE = 16  # floats in a cache line
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 Body = Callable[[Any, int, int], None]

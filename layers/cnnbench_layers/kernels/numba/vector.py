@@ -158,11 +158,20 @@ def store_part(builder: ir.IRBuilder, pointer: Any, offset: Any, value: Any, cou
             masked_store(builder, pointer, offset, value, first_lanes(builder, count))
 
 
+def _prefetch(builder: ir.IRBuilder, pointer: Any, offset: Any, locality: int) -> None:
+    address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(locality), I32(1))
+
+
 @instruction(types.void(Floats, Int))
 def prefetch(builder: ir.IRBuilder, pointer: Any, offset: Any) -> None:
     """Start loading a cache line. Any address is allowed."""
-    address = builder.bitcast(builder.gep(pointer, [offset]), cgutils.voidptr_t)
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+    _prefetch(builder, pointer, offset, 3)
+
+
+@instruction(types.void(Floats, Int))
+def prefetch_to_l2(builder: ir.IRBuilder, pointer: Any, offset: Any) -> None:
+    _prefetch(builder, pointer, offset, 2)
 
 
 @instruction(Vec(Vec, Vec))
@@ -199,23 +208,17 @@ def unzip_lanes(builder: ir.IRBuilder, low: Any, high: Any) -> Any:
     return tuple(shuffle(builder, low, high, range(first, 2 * LANES, 2)) for first in (0, 1))
 
 
-def zip_quads(builder: ir.IRBuilder, even: Any, odd: Any) -> list[Any]:
+def _zip_quads(builder: ir.IRBuilder, even: Any, odd: Any) -> list[Any]:
     """As `zip_lanes`, but within each four lanes, which is cheaper on x86."""
     order = [lane // 4 * 4 + lane % 4 // 2 + lane % 2 * LANES for lane in range(LANES)]
     return [shuffle(builder, even, odd, [index + half for index in order]) for half in (0, 2)]
-
-
-def unzip_quads(builder: ir.IRBuilder, low: Any, high: Any, first: int) -> Any:
-    """The even or the odd operand of `zip_quads`, from its results."""
-    order = [lane // 4 * 4 + lane % 2 * 2 + first + lane % 4 // 2 * LANES for lane in range(LANES)]
-    return shuffle(builder, low, high, order)
 
 
 def transposed(builder: ir.IRBuilder, lines: list[Any]) -> list[Any]:
     """Each 4x4 square is transposed in place, and then the squares themselves."""
     for _ in range(2):
         pairs = ((lines[i], lines[i + 2]) for i in range(LANES) if i % 4 < 2)
-        lines = [line for pair in pairs for line in zip_quads(builder, *pair)]
+        lines = [line for pair in pairs for line in _zip_quads(builder, *pair)]
     even_quads = [lane // 4 * 8 + lane % 4 for lane in range(LANES)]
     for _ in range(LANES.bit_length() - 3):
         lines = [

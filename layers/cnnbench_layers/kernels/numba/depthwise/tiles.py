@@ -1,194 +1,114 @@
-"""Register tiles for depthwise layers: a few pixels of one row, by a block of two vectors of channels.
+"""Register tiles for depthwise layers: a few target pixels that have the same taps, by a block of channels.
 
-A block has two halves, each with its own taps. They are its even and odd channels where comb interleaves, so
-that only convolved channels are multiplied, and otherwise its two vectors. Weights are packed as block x half x
-slab, and a slab is a vector: one for each tap, then ONES for the uniform mapping, the BIAS, and ZEROS.
+A block is two vectors, called halves, and each has its own taps. They are its even and odd channels where comb
+interleaves, so that only convolved channels are multiplied. A block's packed weights are a slab for each tap, then
+ONES for the uniform mapping, the BIAS, and ZEROS.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from cnnbench_layers.kernels.numba.layer import ceil_div
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.variants import dispatch, read_row
 from cnnbench_layers.kernels.numba.vector import (
+    I1,
     I64,
     VECTOR,
     Floats,
     Int,
     Ints,
-    add,
     first_lanes,
     fma,
     instruction,
     load,
     masked_load,
     masked_store,
-    prefetch,
     store,
-    unzip_quads,
-    zip_quads,
+    unzip_lanes,
+    zip_lanes,
 )
 
-BLOCK, TALLEST = 2 * LANES, 6
+BLOCK, PIXELS = 2 * LANES, 8
 ONES, BIAS, ZEROS, EXTRA_SLABS = range(4)  # counted from the last tap
-SHAPES = list(itertools.product(range(1, TALLEST + 1), (0, 1)))
-# Taps that lie one of the tile's pixels apart form a chain, and share what they load.
-CHAINS, SHORTEST_CHAINED = (3, 2, 1), 3
-# A half's list is its initial slab, where its chains start among the taps, and how many have each length.
+# Where a tile's pixels come in evenly spaced runs, taps with that spacing form chains, which share what they load.
+RUN, CHAINS = 4, (3, 2, 1)
+# A tile's columns. First is a list for each half: its initial slab, its first tap, and its chains of each length.
+# A short tile repeats pixels, and COUNTED has a bit for each that is no repeat.
 LIST_WIDTH = 2 + len(CHAINS)
+COUNTED, SLOTS, TARGETS, WIDTH = itertools.accumulate((2 * LIST_WIDTH, 1, PIXELS, PIXELS))
 
 
-class _Block(NamedTuple):
-    """One block of channels in a tile. A place is the addresses of a block's two vectors, or of its only one."""
-
-    builder: ir.IRBuilder
-    woven: int
-    masks: list[Any] | None  # if the block is ragged
-    sources: list[Any]  # by pixel, with a few more for chains
-    targets: list[Any]
-    folded: bool  # its second vector is the same channels in the second half of the pixels
-    packed: list[Any]  # by half
-
-    def places(self, pixels: list[Any], chain: int = 1) -> list[list[Any]]:
-        pixels, step = pixels[: len(self.targets) + chain - 1], ceil_div(len(self.targets), 2)
-        if self.folded:
-            return [pixels[first::step][:2] for first in range(step + chain - 1)]
-        return [[pixel, self.builder.gep(pixel, [I64(LANES)])] for pixel in pixels]
-
-    def half(self, place: list[Any], half: int, shift: Any = None) -> Any:
-        def vector(v: int) -> Any:
-            if v == len(place):
-                return VECTOR(None)
-            if self.masks:
-                return masked_load(self.builder, place[v], shift or I64(0), self.masks[v])
-            return load.emit(self.builder, place[v], shift or I64(0))
-
-        return unzip_quads(self.builder, vector(0), vector(1), half) if self.woven else vector(half)
-
-    def write(self, place: list[Any], halves: list[Any]) -> None:
-        values = zip_quads(self.builder, *halves) if self.woven else halves
-        for v, address in enumerate(place):
-            if self.masks:
-                masked_store(self.builder, address, I64(0), values[v], self.masks[v])
-            else:
-                store.emit(self.builder, address, I64(0), values[v])
-
-    def products(self, half: int, shift: Any, chain: int) -> Iterator[tuple[int, int, Any]]:
-        """The target's place, the tap of the chain, and the source's value for each product."""
-        places = self.places(self.sources, chain)
-        for index, place in enumerate(places):
-            value = self.half(place, half, shift)
-            yield from ((index - tap, tap, value) for tap in range(chain) if 0 <= index - tap <= len(places) - chain)
+def _multiply_chain(builder: ir.IRBuilder, shifts: list[Any], slabs: list[Any], *operands: Any) -> None:
+    pixels, packed, results, sums, factors = operands
+    weights = [load.emit(builder, packed, slab) for slab in slabs]
+    totals = [load.emit(builder, sums, slab) for slab in slabs if factors]
+    for first, step in itertools.product(range(0, PIXELS, RUN), range(RUN + len(slabs) - 1)):
+        beyond = max(0, step - RUN + 1)  # past the run's last pixel
+        value = load.emit(builder, pixels[first + step - beyond], shifts[beyond])
+        for tap in range(beyond, min(len(slabs), step + 1)):
+            i = first + step - tap
+            builder.store(fma.emit(builder, weights[tap], value, builder.load(results[i])), results[i])
+            if factors:
+                totals[tap] = fma.emit(builder, factors[i], value, totals[tap])
+    for slab, total in zip(slabs, totals, strict=False):
+        store.emit(builder, sums, slab, total)
 
 
-def _chains(builder: ir.IRBuilder, rows: int, taps: Any, first: Any, *counts: Any) -> Iterator[list[Any]]:
-    """The caller's loop body becomes that of a generated loop over chains. Each is a shift and then its slabs."""
-    taps = builder.gep(taps, [first])
-    for length, count in zip(CHAINS, counts, strict=True):
-        if length == 1 or rows >= SHORTEST_CHAINED:
-            with cgutils.for_range(builder, count) as chain:
-                yield read_row(builder, taps, chain.index, 1 + length)
-            taps = builder.gep(taps, [builder.mul(count, I64(1 + length))])
+def _tile(builder: ir.IRBuilder, correlates: int, woven: int, ragged: int, *values: Any) -> None:
+    tile, taps, staged, packed, sums, target, inputs, channels = values
+    (counted,) = read_row(builder, tile, I64(COUNTED), 1)
+    masks = [first_lanes(builder, builder.sub(channels, I64(v * LANES))) for v in (0, 1)]
 
-
-def _convolve(builder: ir.IRBuilder, blocks: list[_Block], phases: Any) -> None:
-    sums = {}
-    for halves, initial, chains in phases:
-        for (number, block), half in itertools.product(enumerate(blocks), halves):
-            start = load.emit(builder, block.packed[half], initial)
-            sums[number, half] = [cgutils.alloca_once_value(builder, start) for _ in block.places(block.targets)]
-        for shift, *slabs in chains:
-            for (number, block), half in itertools.product(enumerate(blocks), halves):
-                weights = [load.emit(builder, block.packed[half], slab) for slab in slabs]
-                for row, tap, value in block.products(half, shift, len(slabs)):
-                    slot = sums[number, half][row]
-                    builder.store(fma.emit(builder, weights[tap], value, builder.load(slot)), slot)
-    for number, block in enumerate(blocks):
-        for row, target in enumerate(block.places(block.targets)):
-            block.write(target, [builder.load(sums[number, half][row]) for half in (0, 1)])
-
-
-def _correlate(builder: ir.IRBuilder, blocks: list[_Block], phases: Any) -> None:
-    for halves, initial, chains in phases:
-        parts = [
-            (block, half, [block.half(target, half) for target in block.places(block.targets)])
-            for block in blocks
-            for half in halves
+    def read_half(pixel: Any, half: int) -> Any:
+        vectors = [
+            masked_load(builder, pixel, I64(v * LANES), mask) if ragged else load.emit(builder, pixel, I64(v * LANES))
+            for v, mask in enumerate(masks)
         ]
-        for block, half, grads in parts:
-            total = functools.reduce(functools.partial(add.emit, builder), grads)
-            total = add.emit(builder, total, load.emit(builder, block.packed[half], initial))
-            store.emit(builder, block.packed[half], initial, total)
-        for shift, *slabs in chains:
-            for block, half, grads in parts:
-                totals = [load.emit(builder, block.packed[half], slab) for slab in slabs]
-                for row, tap, value in block.products(half, shift, len(slabs)):
-                    totals[tap] = fma.emit(builder, grads[row], value, totals[tap])
-                for slab, total in zip(slabs, totals, strict=True):
-                    store.emit(builder, block.packed[half], slab, total)
+        return (unzip_lanes.emit(builder, *vectors) if woven else vectors)[half]
 
+    def is_counted(i: int) -> Any:
+        return builder.trunc(builder.lshr(counted, I64(i)), I1)
 
-def _tile(each: Callable[..., None], builder: ir.IRBuilder, rows: int, woven: int, *values: Any) -> None:
-    source, source_step, source_ahead, target, target_step, target_ahead = values[:6]
-    packed, slabs, lists, taps, channels, fetched, fetches = values[6:]
+    def convolve(half: int) -> list[Any]:
+        initial, first, *counts = read_row(builder, tile, I64(half), LIST_WIDTH)
+        start, chains = load.emit(builder, packed, initial), builder.gep(taps, [builder.add(first, first)])
+        results = [cgutils.alloca_once_value(builder, start) for _ in range(PIXELS)]
+        pixels = [builder.gep(staged, read_row(builder, tile, I64(SLOTS + i), 1)) for i in range(PIXELS)]
+        factors = [
+            builder.select(is_counted(i), read_half(offset(inputs, i), half), VECTOR(None))
+            for i in range(PIXELS * correlates)
+        ]
+        for length, count in zip(CHAINS, counts, strict=True):
+            with cgutils.for_range(builder, count) as number:
+                chain = read_row(builder, chains, number.index, 2 * length)
+                _multiply_chain(builder, chain[::2], chain[1::2], pixels, packed, results, sums, factors)
+            chains = builder.gep(chains, [builder.mul(count, I64(2 * length))])
+        return [builder.load(result) for result in results]
+
+    def offset(image: Any, i: int) -> Any:
+        return builder.gep(image, read_row(builder, tile, I64(TARGETS + i), 1))
+
     builder.function.attributes.add("optsize")  # the loops are too short to gain from unrolling
-
-    def block_at(channel: Any, ragged: bool = False, folded: bool = False) -> _Block:
-        def pixels(image: Any, step: Any, count: int) -> list[Any]:
-            return [builder.gep(image, [builder.add(channel, builder.mul(step, I64(row)))]) for row in range(count)]
-
-        halves = [builder.add(channel, I64(half * LANES)) for half in (0, 1)]
-        firsts = [channel, channel] if folded else halves
-        masks = [first_lanes(builder, builder.sub(channels, first)) for first in firsts] if ragged else None
-        sources, targets = pixels(source, source_step, rows + CHAINS[0] - 1), pixels(target, target_step, rows)
-
-        def fetch(pixels: list[Any], ahead: Any) -> None:
-            for pixel, v in itertools.product(pixels[:rows], range(2 - folded)):
-                prefetch.emit(builder, builder.gep(pixel, [ahead]), I64(v * LANES))
-
-        fetch(targets, target_ahead)
-        with cgutils.for_range(builder, fetches) as number:
-            fetch(sources, builder.sub(source_ahead, *read_row(builder, fetched, number.index, 1)))
-        weights = [builder.gep(packed, [builder.mul(first, slabs)]) for first in halves]
-        return _Block(builder, woven, masks, sources, targets, folded, weights)
-
-    def phases() -> Iterator[tuple[list[int], Any, Iterator[list[Any]]]]:
-        for number, halves in enumerate([[0], [1]] if woven else [[0, 1]]):
-            initial, *chains = read_row(builder, lists, I64(number), LIST_WIDTH)
-            yield halves, initial, _chains(builder, rows, taps, *chains)
-
-    # A short tile takes several blocks at once, so that it does not wait for each of its few sums.
-    start = I64(0)
-    for count in [*(count for count in (4, 3, 2) if rows < SHORTEST_CHAINED and count * rows <= TALLEST), 1]:
-        stop = builder.sub(channels, builder.urem(builder.sub(channels, start), I64(count * BLOCK)))
-        with cgutils.for_range_slice(builder, start, stop, I64(count * BLOCK)) as (channel, _):
-            each(builder, [block_at(builder.add(channel, I64(n * BLOCK))) for n in range(count)], phases())
-        start = stop
-    vectors_left = builder.udiv(builder.sub(builder.add(channels, I64(LANES - 1)), start), I64(LANES))
-    for vectors in (1, 2):
-        with builder.if_then(builder.icmp_signed("==", vectors_left, I64(vectors))):
-            each(builder, [block_at(start, ragged=True, folded=vectors == 1)], phases())
+    halves = [convolve(half) for half in (0, 1)]
+    with builder.if_then(builder.icmp_unsigned("!=", builder.ptrtoint(target, I64), I64(0)), likely=True):
+        for i, pair in enumerate(zip(*halves, strict=True)):
+            pixel = offset(target, i)
+            for v, value in enumerate(zip_lanes.emit(builder, *pair) if woven else pair):
+                if ragged:
+                    masked_store(builder, pixel, I64(v * LANES), value, masks[v])
+                else:
+                    store.emit(builder, pixel, I64(v * LANES), value)
 
 
-# (rows, woven, then the source and the target with the step between pixels and how far ahead to prefetch,
-# packed, slabs, lists, taps, channels, and a list of the source pixels to prefetch, counted back from there)
-_SIGNATURE = types.void(Int, Int, Floats, Int, Int, Floats, Int, Int, Floats, Int, Ints, Ints, Int, Ints, Int)
+@instruction(types.void(Int, Int, Int, Ints, Ints, Floats, Floats, Floats, Floats, Floats, Int))
+def run_tile(builder: ir.IRBuilder, *values: Any) -> None:
+    """(correlates, woven, ragged, tile, taps, staged, packed, sums, target or null, inputs, channels)
 
-
-@instruction(_SIGNATURE)
-def convolve_tile(builder: ir.IRBuilder, *values: Any) -> None:
-    """target = packed[initial] + sum over taps of source[shift] * packed[slab]"""
-    dispatch(builder, functools.partial(_tile, _convolve), SHAPES, values)
-
-
-@instruction(_SIGNATURE)
-def correlate_tile(builder: ir.IRBuilder, *values: Any) -> None:
-    """Adds to `packed` its gradient in `convolve_tile`, where `target` holds the target's gradient."""
-    dispatch(builder, functools.partial(_tile, _correlate), SHAPES, values)
+    target = packed[initial] + sum over (shift, slab) in taps of staged[slot + shift] * packed[slab]
+    If it correlates: sums[slab] += staged[slot + shift] * inputs, which are laid out like the target.
+    """
+    dispatch(builder, _tile, itertools.product((0, 1), repeat=3), values)

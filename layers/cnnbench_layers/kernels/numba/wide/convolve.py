@@ -31,6 +31,7 @@ from cnnbench_layers.kernels.numba.wide.lattices import (
     CENTRE,
     COLS,
     FIRST_TAP,
+    LAYER_FIELDS,
     PARITY,
     ROWS,
     SOURCE,
@@ -186,9 +187,8 @@ def _finish(
 
 
 @kernel(
-    "source target uniform weight bias mode out_step in_step tap_step table tap_table lattices batch groups "
-    "out_per_group target_per_group parities taps divisor depth blocks columns panels chunks pieces tile_rows "
-    "halves streams fold ahead most_rows bias_at extras_at sums_at offsets_at"
+    f"source target uniform weight bias mode {LAYER_FIELDS} target_per_group divisor depth blocks columns panels "
+    "chunks pieces tile_rows halves streams fold ahead most_rows bias_at extras_at sums_at offsets_at"
 )
 def convolve(job: Any, item: int, scratch: int) -> None:
     packed, offsets = floats(scratch), ints(scratch + 4 * job.offsets_at)

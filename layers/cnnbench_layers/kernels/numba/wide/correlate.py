@@ -15,6 +15,7 @@ from cnnbench_layers.kernels.numba.wide.convolve import panel_of, slot_channels
 from cnnbench_layers.kernels.numba.wide.lattices import (
     COLS,
     FIRST_TAP,
+    LAYER_FIELDS,
     PARITY,
     ROWS,
     SOURCE,
@@ -79,9 +80,8 @@ def _write_sums(job: Any, weights: Any, sums: Any, slots: int, depth: int, width
 
 
 @kernel(
-    "weight bias source cells out_step in_step tap_step table tap_table lattices batch groups in_per_group "
-    "out_per_group parities taps slots panels blocks parts chunks tile_rows ahead most_rows bias_at "
-    "packed_at offsets_at"
+    f"weight bias source cells {LAYER_FIELDS} in_per_group slots panels blocks parts chunks tile_rows ahead most_rows "
+    "bias_at packed_at offsets_at"
 )
 def correlate(job: Any, item: int, scratch: int) -> None:
     sums, sources = floats(scratch), ints(scratch + 4 * job.offsets_at)

@@ -23,6 +23,8 @@ from cnnbench_layers.kernels.numba.layer import Layer, Run, ceil_div
 # CENTRE is the centre tap's offset from the source, or -1 where there is no uniform mapping to take from it.
 ROWS, COLS, PARITY, FIRST_TAP, TAP_COUNT, CENTRE, SOURCE, TARGET, UNIFORM = 0, 1, 2, 3, 4, 5, 6, 10, 14
 WIDTH = 18
+# What every kernel over lattices is told of its layer.
+LAYER_FIELDS = "out_step in_step tap_step table tap_table lattices batch groups out_per_group parities taps"
 
 
 def pairs(layer: Layer) -> int:

@@ -24,6 +24,7 @@ from cnnbench_layers.kernels.numba.wide.convolve import (
 from cnnbench_layers.kernels.numba.wide.lattices import (
     COLS,
     FIRST_TAP,
+    LAYER_FIELDS,
     ROWS,
     SOURCE,
     TAP_COUNT,
@@ -86,10 +87,9 @@ def _walk(job: Any, scratch: Any, lattice: Any, offsets: Any, rows: int, group: 
 
 
 @kernel(
-    "source target between weight bias second_weight second_bias mode out_step in_step tap_step table tap_table "
-    "lattices batch groups out_per_group parities taps depth columns panels chunks tile_rows second_taps stride "
-    "dilation span mask before length positions source_step target_step between_step fetches ahead fold "
-    "bias_at zeros_at second_at ring_at offsets_at"
+    f"source target between weight bias second_weight second_bias mode {LAYER_FIELDS} depth columns panels chunks "
+    "tile_rows second_taps stride dilation span mask before length positions source_step target_step between_step "
+    "fetches ahead fold bias_at zeros_at second_at ring_at offsets_at"
 )
 def separable(job: Any, item: int, address: int) -> None:
     scratch, offsets = floats(address), ints(address + 4 * job.offsets_at)
