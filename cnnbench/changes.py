@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from cnnbench.analysis import Interval, median_time
-from cnnbench.phrases import describe_workload
+from cnnbench.phrases import describe_workload, dimensions
 from cnnbench.records import LayerResult, Machine, Profile, Race, Settings
 from cnnbench.slowdown import Slowdown, between
 
@@ -49,7 +49,7 @@ def _cases(profile: Profile) -> Iterator[Timed]:
         yield _layer(result, profile)
     for total in study.totals if study else ():
         assert study is not None
-        subject = f"{study.source} at {'x'.join(map(str, study.input))}, {total.filter}, {total.pass_name}"
+        subject = f"{study.source} at {dimensions(study.input)}, {total.filter}, {total.pass_name}"
         yield _timed(subject, total.race, study.settings, profile.machine, replaced=" ".join(total.replaced))
     for training in (training for training in profile.trainings if training.race):
         subject = f"a step of {training.network.label}, batch {training.recipe.batch}, {training.data.name}"

@@ -73,8 +73,9 @@ class RayPool:
 
     def each(self, tasks: Sequence[Callable[[], Result]], hosts: Hosts = ()) -> Iterator[tuple[int, Result | Crash]]:
         waiting, losses = defaultdict[str | None, deque[int]](deque), Counter[int]()
-        for index in range(len(tasks)):
-            waiting[hosts[index] if hosts else None].append(index)
+        wanted = hosts or [None] * len(tasks)
+        for index, host in enumerate(wanted):
+            waiting[host].append(index)
         running: dict[Any, tuple[int, Slot]] = {}
         while any(waiting.values()) or running:
             slots, busy = self._slots(), {slot for _, slot in running.values()}
@@ -93,7 +94,7 @@ class RayPool:
                     self._faults[slot.node] += 1
                     losses[index] += 1
                     if losses[index] < ATTEMPTS:
-                        waiting[hosts[index] if hosts else None].appendleft(index)
+                        waiting[wanted[index]].appendleft(index)
                         continue
                     cause = summary(getattr(error, "cause", error))
                     result = Crash(f"it was lost {ATTEMPTS} times: {cause}", slot.host)
@@ -109,7 +110,7 @@ def _start_local(stack: ExitStack) -> None:
     # Workers inherit that home, with the access token that Ray puts there, so they are told where the caches are.
     caches = {
         "XDG_CACHE_HOME": str(cache_folder().parent),
-        "TRITON_HOME": os.environ.get("TRITON_HOME", str(Path.home())),
+        "TRITON_HOME": os.environ.get("TRITON_HOME", os.path.expanduser("~")),
     }
     with environment(HOME=home, PYTHONUSERBASE=site.getuserbase(), RAY_USAGE_STATS_ENABLED="0", **caches):
         ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET)

@@ -24,12 +24,12 @@ def command(
     if fail_on_regression is not None and not fail_on_regression < float("inf"):
         raise BadInput("--fail-on-regression must be a finite number.")
 
-    from cnnbench import records
+    from cnnbench import storage
     from cnnbench.changes import compare
     from cnnbench.report.compare import document
 
-    profiles = records.load(old), records.load(new)
-    with records.trusting(f"{old} or {new}"):
+    profiles = storage.load(old), storage.load(new)
+    with storage.trusting(f"{old} or {new}"):
         found = compare(*profiles)
         if not found.changes:
             raise BadInput(f"{old} and {new} have no case in common.")

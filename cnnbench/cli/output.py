@@ -94,7 +94,7 @@ def _render(document: "Document", profile: "Profile | None", format_name: str, p
 
     from rich.console import Console
 
-    from cnnbench import records
+    from cnnbench import storage
     from cnnbench.report import formats, terminal
 
     def save_picture(picture: "Picture") -> str:
@@ -115,7 +115,7 @@ def _render(document: "Document", profile: "Profile | None", format_name: str, p
         return formats.to_markdown(document, save_picture if path else None)
     if format_name == "html":
         return formats.to_html(document)
-    return json.dumps(document.data, indent=1) + "\n" if profile is None else records.dumps(profile, document.data)
+    return json.dumps(document.data, indent=1) + "\n" if profile is None else storage.dumps(profile, document.data)
 
 
 def fail_on(results: Sequence["LayerResult"]) -> None:

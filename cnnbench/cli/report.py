@@ -21,10 +21,10 @@ def command(
     if samples and format_name != "csv" and not any(path.suffix.lower() == ".csv" for path in export or ()):
         raise BadInput("--samples is for CSV. Add --format csv or --export FILE.csv.")
 
-    from cnnbench import records
+    from cnnbench import storage
     from cnnbench.report.kinds import combined
 
-    profiles = {str(path): records.load(path) for path in paths}
+    profiles = {str(path): storage.load(path) for path in paths}
     only = next(iter(profiles.values())) if len(profiles) == 1 and not samples else None
-    with records.trusting(" or ".join(profiles)):  # plots are drawn only now
+    with storage.trusting(" or ".join(profiles)):  # plots are drawn only now
         output.emit(combined(profiles, kernels, samples), only, format_name, export)

@@ -94,8 +94,8 @@ def command(
     from cnnbench import folder
     from cnnbench.measure.environment import describe_machine, profile_of
     from cnnbench.pools import pool_for
-    from cnnbench.records import trusting
     from cnnbench.report.sweep import document
+    from cnnbench.storage import trusting
     from cnnbench.sweep import journal, points, schedule
 
     if model:

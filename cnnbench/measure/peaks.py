@@ -17,7 +17,8 @@ from cnnbench.measure.clocks import Call, Clock, clock_for
 from cnnbench.measure.environment import card_of, describe_machine
 from cnnbench.measure.load import LoadMeter
 from cnnbench.measure.timing import warm_up
-from cnnbench.records import Peaks, Settings, validated
+from cnnbench.records import Peaks, Settings
+from cnnbench.storage import validated
 from cnnbench_layers.cache import cache_folder
 
 LONGEST_PROBE_S = 0.02  # problems grow until one takes this long

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from cnnbench.errors import BadInput
-from cnnbench.records import Profile, Race, trusting
+from cnnbench.records import Profile, Race
 from cnnbench.report import layer, model, selftest, sweep, training
 from cnnbench.report.document import Block, Document, Heading, Picture
 from cnnbench.report.machine import describe
+from cnnbench.storage import trusting
 
 # Each takes the profile, and whether to list kernels.
 DOCUMENTS: dict[str, Callable[[Profile, bool], Document]] = {

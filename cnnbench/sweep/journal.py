@@ -6,7 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cnnbench.errors import BadInput, Failure
-from cnnbench.records import LayerResult, to_json, validated
+from cnnbench.records import LayerResult
+from cnnbench.storage import to_json, validated
 
 NAME = "cases.jsonl"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cnnbench import records
+from cnnbench import storage
 from cnnbench.data import load
 from cnnbench.report import formats
 from cnnbench.report.kinds import DOCUMENTS
@@ -29,7 +29,7 @@ def test_version_1_checkpoint_predicts_as_it_did():
     [("layer", "macs", 9472), ("train", "params", 13829), ("model", "baseline_macs", 205850)],
 )
 def test_version_1_profiles(kind, column, value):
-    profile = records.load(HERE / f"{kind}-1.json")
+    profile = storage.load(HERE / f"{kind}-1.json")
     assert DOCUMENTS[profile.kind](profile, True).data[0][column] == value
 
 
@@ -39,7 +39,7 @@ def test_version_1_plan():
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("profiles/*.json")), ids=lambda path: path.stem)
 def test_each_report_is_what_its_profile_renders(path):
-    profile = records.load(path)
+    profile = storage.load(path)
     text = formats.to_markdown(
         DOCUMENTS[profile.kind](profile, False), lambda picture: f"{path.stem}-{picture.name}.png"
     )

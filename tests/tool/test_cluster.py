@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from cnnbench import records
+from cnnbench import storage
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the ray extra")
 
@@ -36,7 +36,7 @@ def test_a_lost_workers_case_runs_again(tmp_path):
     (tmp_path / "flaky.py").write_text(DIES_ONCE)
     options = "--c 4 --size 8 --pass forward --seconds 0.01 --rounds 2 --out run"
     run(tmp_path, f"sweep --ray local --type flaky.py:build,flaky.py:dies,cs {options}", status=1)
-    results = records.load(tmp_path / "run/profile.json").layers
+    results = storage.load(tmp_path / "run/profile.json").layers
     assert (tmp_path / "killed").exists()
     assert [(result.status, result.machine.host) for result in results] == [
         (status, platform.node()) for status in ("ok", "failed", "ok")
@@ -68,6 +68,6 @@ def test_training_gives_the_weights_of_a_local_run(cli, tmp_path):
     assert cli(command + "near").status == 0
     far, near = (torch.load(f"{out}/lenet-standard-seed0.pt", weights_only=True)["model"] for out in ("far", "near"))
     torch.testing.assert_close(far, near, rtol=0, atol=0)
-    (training,) = records.load(tmp_path / "far/profile.json").trainings
+    (training,) = storage.load(tmp_path / "far/profile.json").trainings
     assert (training.runs[0].host, training.machine.host) == (platform.node(),) * 2
     assert training.fusion.same_predictions == 1000

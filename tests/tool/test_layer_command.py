@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cnnbench import bench, files, records
+from cnnbench import bench, files, storage
 from cnnbench.bench import run_case
 from cnnbench.cases import Case
 from cnnbench.filters import FILTERS
@@ -50,7 +50,7 @@ def test_all_filters_fit_80_columns_and_every_export_agrees(cli):
     assert done.status == 0
     assert max(map(len, done.out.splitlines())) <= 80
     assert "cnnbench::comb_conv2d_backward" in done.out
-    profile = records.load(Path("a.json"))
+    profile = storage.load(Path("a.json"))
     assert [result.filter for result in profile.layers[::2]] == list(FILTERS)
     assert profile.machine.versions["torch"] == torch.__version__
     assert len(profile.layers[0].measurement.race.baseline) >= 10

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from cnnbench import records
+from cnnbench import storage
 from cnnbench.records import (
     Conv,
     LayerResult,
@@ -39,7 +39,7 @@ def result(c, baseline_ms, ms, name=None, threads=2):
 
 
 def save(name, *results, machine=MACHINE):
-    Path(name).write_text(records.dumps(Profile("sweep", "2027", machine, list(results), axes=["c"]), []))
+    Path(name).write_text(storage.dumps(Profile("sweep", "2027", machine, list(results), axes=["c"]), []))
 
 
 @pytest.mark.parametrize(

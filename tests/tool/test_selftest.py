@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from cnnbench import records, selftest
+from cnnbench import selftest, storage
 from cnnbench.records import Settings
 from cnnbench_layers import comb_stock
 
@@ -17,7 +17,7 @@ def test_it_carries_on_past_a_failure_and_exits_1(cli, monkeypatch):
     monkeypatch.setattr(selftest, "TIMED_S", 0.01)
     done = cli("selftest --device cpu")
     (path,) = Path().glob("selftest-*.json")
-    profile = records.load(path)
+    profile = storage.load(path)
     statuses = {check.name: check.status for check in profile.checks}
     assert done.status == 1
     assert "broken on purpose" in done.out

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cnnbench import records
+from cnnbench import storage
 from cnnbench.measure.load import LoadMeter
 from cnnbench.pools import LocalPool
 
@@ -94,7 +94,7 @@ def test_a_crash_is_a_row_and_no_case_sees_another(cli):
     sys.modules.pop("unruly")
     assert (done.status, [row["status"] for row in done.rows]) == (1, ["failed", "failed", "ok", "ok"])
     assert "SIGKILL" in done.rows[0]["note"]
-    crashed, *_, measured = records.load(next(Path("runs").glob("*/profile.json"))).layers
+    crashed, *_, measured = storage.load(next(Path("runs").glob("*/profile.json"))).layers
     assert crashed.machine == measured.machine is not None
 
 
@@ -111,7 +111,7 @@ def test_resuming_after_kill_9_loses_no_case(cli):
     assert "already holds" in cli(command).err
     assert "k was not given and is now 5" in cli(command + "--resume --k 5").err
     assert cli(command + "--resume").status == 0
-    results = records.load(Path("run/profile.json")).layers
+    results = storage.load(Path("run/profile.json")).layers
     assert [result.measurement.race.baseline[:3] for result in results[:2]] == saved
     assert [json.loads(line)[0] for line in journal.read_text().splitlines()] == [0, 1, 2, 3] * 2
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from cnnbench import records, usercode
+from cnnbench import storage, usercode
 from cnnbench.models import sources
 from cnnbench.records import Settings
 from cnnbench.study import survey
@@ -87,7 +87,7 @@ def test_layers_totals_and_what_is_left_alone(cli):
     for column in ("macs", "baseline_macs"):
         assert int(rows["total"][column]) == sum(int(row[column]) for row in list(rows.values())[:-1]) + linear
     assert rows["total"]["baseline_fvcore_macs"] == rows["total"]["baseline_macs"]
-    study = records.load(Path("a.json")).study
+    study = storage.load(Path("a.json")).study
     assert len(study.results) == 4  # two shapes, two passes
     assert [(total.filter, total.pass_name) for total in study.totals][:2] == [("comb", "forward"), ("comb", "train")]
     text = cli("report a.json").out

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from cnnbench import records
+from cnnbench import storage
 from cnnbench.presets import EXPERIMENTS, LENET_RECIPE
 from cnnbench.records import Data, Epoch, Machine, Profile, Run, Settings, Training
 from cnnbench.report import formats, training
@@ -30,11 +30,11 @@ def test_a_cut_down_run_is_labelled_and_resumes(cli):
     done = cli(command)
     assert "Left to run" in done.err
     assert "not a reproduction" in done.out
-    first = records.load(Path("runs/lenet-mnist/profile.json"))
+    first = storage.load(Path("runs/lenet-mnist/profile.json"))
     assert first.trainings[0].fusion.same_predictions == 1000
     rows = cli(command + " --resume --format csv").rows
     assert [row["differs_from_paper"] for row in rows] == ["mnist-sample, 1 of 25 epochs, 1 of 6 runs"] * 2
-    assert records.load(Path("runs/lenet-mnist/profile.json")).trainings[1].runs == first.trainings[1].runs
+    assert storage.load(Path("runs/lenet-mnist/profile.json")).trainings[1].runs == first.trainings[1].runs
 
 
 def report(errors, data=Data("mnist", 60_000, 10_000, 10, (1, 32, 32), True, None, "")):  # noqa: B008

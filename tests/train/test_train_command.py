@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock
 from PIL import Image
 
-from cnnbench import records
+from cnnbench import storage
 from cnnbench.errors import BadInput
 from cnnbench.train import checkpoints
 
@@ -73,7 +73,7 @@ def test_resuming_keeps_the_schedule_and_gives_the_same_weights(cli, monkeypatch
     assert (stopped.status, "--resume" in stopped.err) == (130, True)
     assert cli(command + "--out broken --resume").status == 0
     torch.testing.assert_close(*(weights(f"{out}/d3w16-comb-seed0.pt") for out in ("whole", "broken")), rtol=0, atol=0)
-    (training,) = records.load(Path("broken/profile.json")).trainings
+    (training,) = storage.load(Path("broken/profile.json")).trainings
     assert [epoch.lr for epoch in training.runs[0].history[5:]] == pytest.approx([0.01, 0.001, 0.001])
     assert training.impl == "numba"
 
