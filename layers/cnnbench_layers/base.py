@@ -43,7 +43,8 @@ class FilterLayer(nn.Module, ABC):
 
     def forward(self, x: Tensor) -> Tensor:
         given: tuple[Any, ...] = x, *self._weights()  # once, because a parametrisation computes them on each access
-        if call := eager.shortcut(given, (type(self), self.in_channels, self.impl, self._settings()), self._prepare):
+        kind = type(self)._prepare_numba  # not the class: a parametrised layer has its own, which keeps it alive
+        if call := eager.shortcut(given, (kind, self.in_channels, self.impl, self._settings()), self._prepare):
             return call(*given)
         operands = self._checked(*given)
         y = self._run(self._choose(*operands), *operands)

@@ -94,8 +94,7 @@ class Differentiable(Operator):
         function: Any = type(
             operator._opname, (torch.autograd.Function,), {name: staticmethod(each) for name, each in methods.items()}
         )
-        # Past the wrapper, which only serves transforms.
-        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._apply = function.apply
 
     def prepare(self, tensors: Operands, *settings: Hashable) -> Call:
         replay = super().prepare(tensors, *settings)

@@ -57,6 +57,7 @@ class _Recording:
         last_use = {slot: step for step in self.steps for slot in step.arguments}
         for slot in last_use.keys() - self.results:
             last_use[slot].freed.append(slot)
+        self.seen.clear()  # torch refuses to swap a tensor that has a weak reference
 
 
 _recording = ContextVar[_Recording | None]("recording", default=None)
@@ -78,12 +79,14 @@ class Replay:
     """For a function that returns a tensor or a sequence of them. Every call must have operands of the same form."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+        self._function, self._is_single = function, False
         self._recorded: _Recording | None = None
 
     def __call__(self, *operands: Tensor | None) -> Any:
         if (recorded := self._recorded) is None:
             return self._record(operands)
+        if not recorded.is_whole:
+            return self._function(*operands)
         slots = [None, *operands] + [None] * (recorded.slots - 1 - len(operands))
         for allocated, launch, arguments, freed in recorded.steps:
             for slot, shape, strides in allocated:
@@ -102,6 +105,5 @@ class Replay:
             _recording.reset(token)
         self._is_single = isinstance(result, Tensor)
         recording.finish([result] if self._is_single else result)
-        if recording.is_whole:
-            self._recorded = recording
+        self._recorded = recording
         return result

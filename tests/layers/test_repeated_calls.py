@@ -1,12 +1,13 @@
 """A layer's second call skips every decision of its first, and must still notice whatever changed."""
 
 import copy
+import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrizations, parametrize
 
 from cnnbench_layers import CombConv2d, FusedConvPool2d, SpatialSeparableConv2d, eager
 from cnnbench_layers.choice import UnsupportedCall
@@ -96,13 +97,21 @@ def test_a_parametrisation_runs_once_a_call(layer):
     assert len(calls) == 3
 
 
-def test_nothing_is_kept_alive():
+def test_parameters_can_still_be_swapped(layer):
+    for parameter in layer.parameters():
+        torch.utils.swap_tensors(parameter, torch.nn.Parameter(torch.randn_like(parameter)))
+    assert_matches_reference(layer, image())
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, parametrizations.weight_norm])
+def test_nothing_is_kept_alive(wrap):
     eager.prepared.cache_clear()
-    module, x = CombConv2d(4, 4, 3), torch.randn(1, 4, 5, 5, requires_grad=True)
+    module, x = wrap(CombConv2d(4, 4, 3)), torch.randn(1, 4, 5, 5, requires_grad=True)
     y = module(x)
     y.backward(torch.ones_like(y))
-    references = [weakref.ref(each) for each in (module, module.weight, x, y, x.grad)]
+    references = [weakref.ref(each) for each in (module, module.bias, x, y, x.grad)]
     del module, x, y
+    gc.collect()
     assert not any(reference() is not None for reference in references)
 
 

@@ -106,7 +106,7 @@ class Kernel:
         header = [0, threads, items, 0, 0, scratch_size, len(_HEADER) + len(self.fields) + _CLAIM, 0]
         values = [0] * leading + [fields[name] for name in self.fields[leading:]]
         job = array.array("q", header + values + [0] * (_CLAIM * (threads + 1)))
-        return Launch(self, threads, items, threads * scratch_size, job, owners)
+        return Launch(self, threads, threads * scratch_size, job, owners)
 
     def __call__(self, threads: int, items: int, scratch_size: int = 0, **fields: int) -> None:
         self.prepare(threads, items, scratch_size, **fields)()
@@ -116,7 +116,6 @@ class Kernel:
 class Launch:
     kernel: Kernel
     threads: int
-    items: int
     all_scratch: int
     job: array.array  # with the counters of claimed items at its end
     owners: Any
