@@ -36,7 +36,8 @@ class LocalPool:
     """One task at a time, each forked from a process that has run nothing."""
 
     def __init__(self) -> None:
-        self.preload: list[str] = []  # modules that the forked processes find already imported
+        # Modules that the forked processes find already imported. Each runs the main script's imports again.
+        self.preload = ["cnnbench.cli"]
 
     def call(self, function: Callable[[], Result]) -> Result:
         return function()

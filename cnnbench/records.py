@@ -88,8 +88,8 @@ class Peaks:
     call_s: float  # the smallest possible convolution: what a launch costs
 
     def __post_init__(self) -> None:
-        if not (self.flops_per_s >= 1 and self.bytes_per_s >= 1 and self.call_s > 0):
-            raise ValueError("peaks must be positive")
+        if not (1 <= self.flops_per_s < 1e40 and 1 <= self.bytes_per_s < 1e40 and 0 < self.call_s < 1e40):
+            raise ValueError("peaks must be positive and finite")
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,6 @@ from cnnbench.measure.environment import card_of, describe_machine
 from cnnbench.measure.load import LoadMeter
 from cnnbench.measure.timing import warm_up
 from cnnbench.records import Peaks, Settings
-from cnnbench.storage import validated
 from cnnbench_layers.cache import cache_folder
 
 LONGEST_PROBE_S = 0.02  # problems grow until one takes this long
@@ -35,8 +34,8 @@ def _cached_peaks(device_name: str, dtype: str, threads: int, tf32: bool) -> Pea
     device = torch.device(device_name)
     identity = repr((describe_machine(device), dtype, threads, tf32))
     path = cache_folder() / "peaks" / f"{hashlib.sha256(identity.encode()).hexdigest()[:16]}.json"
-    with contextlib.suppress(OSError, ValueError, RecursionError):  # a damaged file is replaced
-        return validated(Peaks, json.loads(path.read_bytes()))
+    with contextlib.suppress(OSError, TypeError, ValueError, RecursionError):  # a damaged file is replaced
+        return Peaks(**json.loads(path.read_bytes()))
     load = LoadMeter()
     peaks = measure_peaks(device, getattr(torch, dtype))
     telemetry = card_of(device).telemetry()

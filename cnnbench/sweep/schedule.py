@@ -24,7 +24,7 @@ def run(
     if isinstance(pool, LocalPool):
         on_cpu = {point.filter for point in planned if point.settings.device == "cpu"}
         uses_kernels = any("numba" in entry.impls for name, entry in FILTERS.items() if name in on_cpu)
-        pool.preload = ["cnnbench.sweep.preloaded", *["cnnbench.sweep.preloaded_kernels"] * uses_kernels]
+        pool.preload += ["cnnbench.sweep.preloaded", *["cnnbench.sweep.preloaded_kernels"] * uses_kernels]
     left = list(range(len(planned)))
     while left := [index for index in left if not is_finished(saved[index], most)]:
         number = 1 + min(len(saved[index]) for index in left)

@@ -48,7 +48,7 @@ def one_run():
 
 def measure(runs, bursty):
     pool = LocalPool()
-    pool.preload = ["torch.utils.benchmark", "cnnbench.sweep.preloaded"]
+    pool.preload += ["torch.utils.benchmark", "cnnbench.sweep.preloaded"]
     with subprocess.Popen([sys.executable, "-c", BURSTS if bursty else ""]) as neighbour:
         try:
             yield from (row for _, row in pool.each([one_run] * runs))
