@@ -31,7 +31,7 @@ def _only_this_family(monkeypatch):
 @given(
     call=comb_calls(),
     channels=st.sampled_from([3, 16, 21, 32, 70]),
-    batch=st.sampled_from([1, 2, 9, 19]),
+    batch=st.sampled_from([1, 2, 6, 19, 20]),
     more=st.just((0, 0)) | pairs(0, 30),
     room=st.sampled_from([8, 40, 256]),
     team=st.sampled_from([1, 2, 5]),

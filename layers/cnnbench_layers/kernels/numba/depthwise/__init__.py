@@ -7,8 +7,7 @@ from torch import Tensor
 
 from cnnbench_layers.kernels.numba.copying import in_format
 from cnnbench_layers.kernels.numba.depthwise.blocks import depthwise
-from cnnbench_layers.kernels.numba.depthwise.plans import plan
-from cnnbench_layers.kernels.numba.depthwise.tiles import BLOCK
+from cnnbench_layers.kernels.numba.depthwise.plans import folds, plan
 from cnnbench_layers.kernels.numba.layer import FORWARD, Layer, ceil_div
 from cnnbench_layers.kernels.numba.results import Gradients, Needs, new_channels_last, weight_gradients
 from cnnbench_layers.kernels.numba.target import LANES
@@ -20,9 +19,11 @@ KERNELS = (depthwise,)
 def cycles(layer: Layer, batch: int, pass_kind: int, planar: bool, available: int) -> float:
     if not layer.in_channels == layer.out_channels == layer.spec.groups:
         return math.inf
-    halves = 1 if layer.spec.is_comb or layer.in_channels <= LANES else 2
-    block = halves * layer.products + 5 * math.prod(layer.in_size) + 12 * math.prod(layer.out_size)
-    work = ceil_div(layer.in_channels, BLOCK) * block * (1 if pass_kind == FORWARD else 0.8)  # gradients share a visit
+    vectors = ceil_div(layer.in_channels, LANES)
+    blocks = 0.5 if folds(layer, batch) else ceil_div(vectors, 2)
+    products = (blocks if layer.spec.is_comb else vectors) * layer.products
+    work = products + blocks * (5 * math.prod(layer.in_size) + 12 * math.prod(layer.out_size))
+    work *= 1 if pass_kind == FORWARD else 0.8  # the gradients share a visit
     return batch * (work + (14 * planar - 1) * layer.elements / LANES) + 2 * planar * LAUNCH_CYCLES
 
 

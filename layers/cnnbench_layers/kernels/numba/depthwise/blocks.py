@@ -2,6 +2,7 @@
 
 Going backward, the source is the output's gradient, and one visit gives both the input's gradient and the weights'.
 An item is a slice of the blocks over one part of the patches, and writes that part's copy of the weights' gradient.
+A layer of one vector is folded: its block's second vector is the same channels in the second half of the batch.
 """
 
 from typing import Any
@@ -46,6 +47,12 @@ def _store_halves(woven: int, target: Any, offset: int, low: Any, high: Any) -> 
     store(target, offset + LANES, odd)
 
 
+@inlined
+def _lanes(job: Any, channel: int) -> tuple[int, int]:
+    """How many each vector of a block uses."""
+    return job.channels - channel, job.channels - channel - LANES * (1 - job.folded)
+
+
 @routine
 def _pack(job: Any, packed: Any, channel: int) -> None:
     taps, count = job.taps, min(BLOCK, job.channels - channel)
@@ -56,15 +63,16 @@ def _pack(job: Any, packed: Any, channel: int) -> None:
         if job.bias:
             store(packed, (taps + BIAS) * BLOCK + lane, load_part(floats(job.bias), channel + lane, count - lane))
     for slab in range(0, (taps + EXTRA_SLABS) * BLOCK, BLOCK):
-        _store_halves(job.woven, packed, slab, load(packed, slab), load(packed, slab + LANES))
+        _store_halves(job.woven, packed, slab, load(packed, slab), load(packed, slab + LANES * (1 - job.folded)))
 
 
 @routine
 def _unpack(job: Any, sums: Any, channel: int, part: int) -> None:
     taps, count, first = job.taps, min(BLOCK, job.channels - channel), part * job.channels + channel
-    for slab in range(0, (taps + EXTRA_SLABS) * BLOCK * job.woven, BLOCK):
-        low, high = zip_lanes(load(sums, slab), load(sums, slab + LANES))
-        store(sums, slab, low)
+    for slab in range(0, (taps + EXTRA_SLABS) * BLOCK, BLOCK):
+        halves = load(sums, slab), load(sums, slab + LANES)
+        low, high = zip_lanes(*halves) if job.woven else halves
+        store(sums, slab, add(low, high) if job.folded else low)
         store(sums, slab + LANES, high)
     copy_box(at(floats(job.grad_weight), first * taps), sums, (1, 0, 0), (count, taps, 1), (taps, 1, BLOCK))
     for lane in range(count):
@@ -72,25 +80,26 @@ def _unpack(job: Any, sums: Any, channel: int, part: int) -> None:
 
 
 @inlined
-def _fetch(pixel: Any, is_skewed: bool) -> None:
-    for lane in range(0, BLOCK, LINE):
-        prefetch_to_l2(pixel, lane)
+def _fetch(pixel: Any, gap: int, is_skewed: bool) -> None:
+    prefetch_to_l2(pixel, 0)
+    if gap >= LINE:
+        prefetch_to_l2(pixel, gap)
     if is_skewed:
-        prefetch_to_l2(pixel, BLOCK - 1)
+        prefetch_to_l2(pixel, gap + LANES - 1)
 
 
 @routine
-def _stage(job: Any, kind: Any, staged: Any, offset: int, count: int, ahead: int) -> None:
+def _stage(job: Any, kind: Any, staged: Any, offset: int, lanes: Any, ahead: int) -> None:
     source, pixels, slots = at(floats(job.source), offset), ints(kind[SOURCES]), ints(kind[SLOTS])
-    woven, fetches, is_skewed = job.woven, job.fetched > 0, job.fetched > BLOCK
+    woven, gap, fetches, is_skewed = job.woven, job.source_gap, job.fetched > 0, job.fetched > BLOCK
     for i in range(kind[SOURCES + 1]):
         pixel = at(source, pixels[i])
         if fetches:
-            _fetch(at(pixel, ahead), is_skewed)
-        if count >= BLOCK:
-            _store_halves(woven, staged, slots[i], load(pixel, 0), load(pixel, LANES))
+            _fetch(at(pixel, ahead), gap, is_skewed)
+        if lanes[1] >= LANES:
+            _store_halves(woven, staged, slots[i], load(pixel, 0), load(pixel, gap))
         else:
-            _store_halves(woven, staged, slots[i], load_part(pixel, 0, count), load_part(pixel, LANES, count - LANES))
+            _store_halves(woven, staged, slots[i], load_part(pixel, 0, lanes[0]), load_part(pixel, gap, lanes[1]))
 
 
 @inlined
@@ -98,24 +107,26 @@ def _fetch_in_order(job: Any, kind: Any, offset: int, tile: int, tiles: int) -> 
     """A tile's share of the target and the inputs. Together they come much faster in memory order."""
     start, stop = share(kind[WRITTEN + 1], tile, tiles)
     for image in (job.target, job.inputs):
-        for i in range(start, stop if image else start):
-            for lane in range(0, job.fetched, LINE):
-                prefetch_to_l2(floats(image), offset + ints(kind[WRITTEN])[i] + lane)
+        for first in range(offset, offset + 1 + job.folded * job.target_gap, job.target_gap):
+            for i in range(start, stop if image else start):
+                for lane in range(0, job.fetched, LINE):
+                    prefetch_to_l2(floats(image), first + ints(kind[WRITTEN])[i] + lane)
 
 
 @routine
-def _run_tiles(job: Any, kind: Any, staged: Any, packed: Any, sums: Any, target: int, count: int, coming: Any) -> None:
+def _run_tiles(job: Any, kind: Any, staged: Any, packed: Any, sums: Any, target: int, lanes: Any, coming: Any) -> None:
     (_, next_target, next_kind), taps, correlates = coming, ints(job.tap_table), job.inputs != 0
     results, inputs = floats(job.target and job.target + 4 * target), at(floats(job.inputs), target)
     next_results, is_skewed = at(floats(job.target), next_target), job.fetched > BLOCK
+    gap, ragged = job.target_gap, lanes[1] < LANES
     for number in range(kind[TILES + 1]):
         tile = at(ints(kind[TILES]), number * WIDTH)
         if job.fetched and correlates:
             _fetch_in_order(job, next_kind, next_target, number, kind[TILES + 1])
         elif job.fetched:
             for i in range(PIXELS):
-                _fetch(at(next_results, tile[TARGETS + i]), is_skewed)
-        run_tile(correlates, job.woven, count < BLOCK, tile, taps, staged, packed, sums, results, inputs, count)
+                _fetch(at(next_results, tile[TARGETS + i]), gap, is_skewed)
+        run_tile(correlates, job.woven, ragged, tile, taps, staged, packed, sums, results, inputs, gap, *lanes)
 
 
 @inlined
@@ -138,7 +149,7 @@ def _patch(job: Any, number: int, channel: int) -> tuple[int, int, Any]:
 
 @kernel(
     "grad_weight grad_bias weight bias source target inputs patches kinds tap_table groups group_patches source_group "
-    "target_group channels taps woven slices fetched packed_at sums_at"
+    "target_group channels taps woven folded source_gap target_gap slices fetched packed_at sums_at"
 )
 def depthwise(job: Any, item: int, scratch: int) -> None:
     staged, packed, sums = floats(scratch), floats(scratch + 4 * job.packed_at), floats(scratch + 4 * job.sums_at)
@@ -154,12 +165,12 @@ def depthwise(job: Any, item: int, scratch: int) -> None:
         for i in range(kind[PADDING + 1]):
             clear(at(staged, ints(kind[PADDING])[i]), BLOCK)
         for channel in range(first, end, BLOCK):
-            count, weights = job.channels - channel, (channel - first) * slabs
+            lanes, weights = _lanes(job, channel), (channel - first) * slabs
             coming = source + BLOCK, target + BLOCK, kind  # what to prefetch
             if channel + BLOCK == end:
                 coming = _patch(job, min(patch + 1, stop - 1), first)
-            _stage(job, kind, staged, source, count, coming[0] - source)
-            _run_tiles(job, kind, staged, at(packed, weights), at(sums, weights), target, count, coming)
+            _stage(job, kind, staged, source, lanes, coming[0] - source)
+            _run_tiles(job, kind, staged, at(packed, weights), at(sums, weights), target, lanes, coming)
             source, target, _ = coming
             if correlates:
                 _add_bias_gradient(kind, staged, at(sums, weights + (job.taps + BIAS) * BLOCK))

@@ -31,7 +31,8 @@ class _Half(NamedTuple):
 class Kinds:
     """Offsets are in floats. Staged pixels have the same pitches in every patch, so that patches share their taps."""
 
-    def __init__(self, layer: Layer, backward: bool, slots: tuple[int, int]) -> None:
+    def __init__(self, layer: Layer, backward: bool, slots: tuple[int, int], has_two_vectors: bool) -> None:
+        self.half_count = 2 if has_two_vectors or layer.spec.interleave else 1
         self.layer, self.backward, self.taps = layer, backward, list[tuple[int, int]]()
         self.pitches = np.array([slots[0] * slots[1], slots[1], 1]) * BLOCK
         down, across = layer.walks(backward)
@@ -47,7 +48,7 @@ class Kinds:
     def _halves(self, rows: tuple[Any, ...], cols: tuple[Any, ...]) -> tuple[_Half, ...]:
         """For a target with these links."""
         layer, spec, halves = self.layer, self.layer.spec, []
-        for half in range(1 if layer.in_channels <= LANES and not spec.interleave else 2):
+        for half in range(self.half_count):
             taps, initial = [], ZEROS
             for (u, down, row), (v, across, col) in itertools.product(rows, cols):
                 tap, shift = u * spec.cols.kernel + v, down * int(self.pitches[1]) + across * BLOCK + half * LANES

@@ -14,6 +14,7 @@ from cnnbench_layers.kernels.numba.depthwise.tiles import (
     PIXELS,
 )
 from cnnbench_layers.kernels.numba.layer import Layer, ceil_div
+from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import LINE, Launch, balancing_factor, scratch_areas, threads_for
 
 # Patches per item, beside which packing the weights is negligible.
@@ -22,14 +23,22 @@ ITEM_PATCHES = 32
 CACHED, CACHED_BACKWARD = 2**21, 2**18
 
 
+def folds(layer: Layer, batch: int) -> bool:
+    return layer.in_channels <= LANES and batch % 2 == 0
+
+
 @functools.lru_cache(512)
 def plan(layer: Layer, batch: int, backward: bool, correlates: bool, available: int) -> tuple[Launch, int]:
     """The launch, and how many copies of the weights' gradient it writes."""
     (most_images, *size), channels = patch_size(layer, backward), layer.in_channels
+    threads, blocks = threads_for(layer.work(batch), available), ceil_div(channels, BLOCK)
+    moved = batch * (layer.elements + correlates * channels * layer.height * layer.width)
+    folded = folds(layer, batch)
+    batch //= 1 + folded
     (down, row_kinds), (across, col_kinds) = map(segments, layer.walks(backward), size)
     slots = max(rows.slots for rows in row_kinds), max(cols.slots for cols in col_kinds)
     images = min(batch, most_images if most_images < PIXELS else most_images // PIXELS * PIXELS)
-    groups, tables = ceil_div(batch, images), Kinds(layer, backward, slots)
+    groups, tables = ceil_div(batch, images), Kinds(layer, backward, slots, channels > LANES or folded)
     counts = dict.fromkeys((images, batch - (groups - 1) * images))  # of images in a group, and in the last
     lists = [tables.lists(*kind) for kind in itertools.product(counts, row_kinds, col_kinds)]
     kind_steps = len(row_kinds) * len(col_kinds), len(col_kinds), 1
@@ -39,12 +48,10 @@ def plan(layer: Layer, batch: int, backward: bool, correlates: bool, available: 
     kinds = np.array([[(each.ctypes.data, len(each)) for each in kind] for kind in lists], np.int64)
     taps = np.array(tables.taps, np.int64)
 
-    threads, blocks = threads_for(layer.work(batch), available), ceil_div(channels, BLOCK)
     count = groups * len(down) * len(across)
     slices = min(blocks, balancing_factor(count, threads))
     parts = min(count, ceil_div(threads, slices) * (1 if correlates else ceil_div(count, threads * ITEM_PATCHES)))
     packed = ceil_div(blocks, slices) * BLOCK * (layer.taps + EXTRA_SLABS)
-    moved = batch * (layer.elements + correlates * channels * layer.height * layer.width)
     reach = min(channels, BLOCK) + (LINE - 1 if channels % LINE else 0)  # floats, from the line that a block starts in
     launch = depthwise.prepare(
         threads,
@@ -60,6 +67,9 @@ def plan(layer: Layer, batch: int, backward: bool, correlates: bool, available: 
         channels=channels,
         taps=layer.taps,
         woven=layer.spec.interleave,
+        folded=folded,
+        source_gap=batch * int(tables.source_steps[0]) if folded else LANES,
+        target_gap=batch * int(tables.target_steps[0]) if folded else LANES,
         slices=slices,
         fetched=reach if moved > (CACHED_BACKWARD if backward else CACHED) else 0,
         **scratch_areas(staged=images * int(tables.pitches[0]), packed=packed, sums=packed * correlates),

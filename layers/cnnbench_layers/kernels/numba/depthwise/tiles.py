@@ -59,14 +59,14 @@ def _multiply_chain(builder: ir.IRBuilder, shifts: list[Any], slabs: list[Any], 
 
 
 def _tile(builder: ir.IRBuilder, correlates: int, woven: int, ragged: int, *values: Any) -> None:
-    tile, taps, staged, packed, sums, target, inputs, channels = values
+    tile, taps, staged, packed, sums, target, inputs, gap, *counts = values
     (counted,) = read_row(builder, tile, I64(COUNTED), 1)
-    masks = [first_lanes(builder, builder.sub(channels, I64(v * LANES))) for v in (0, 1)]
+    places = [(I64(0), first_lanes(builder, counts[0])), (gap, first_lanes(builder, counts[1]))]
 
     def read_half(pixel: Any, half: int) -> Any:
         vectors = [
-            masked_load(builder, pixel, I64(v * LANES), mask) if ragged else load.emit(builder, pixel, I64(v * LANES))
-            for v, mask in enumerate(masks)
+            masked_load(builder, pixel, place, mask) if ragged else load.emit(builder, pixel, place)
+            for place, mask in places
         ]
         return (unzip_lanes.emit(builder, *vectors) if woven else vectors)[half]
 
@@ -97,16 +97,17 @@ def _tile(builder: ir.IRBuilder, correlates: int, woven: int, ragged: int, *valu
     with builder.if_then(builder.icmp_unsigned("!=", builder.ptrtoint(target, I64), I64(0)), likely=True):
         for i, pair in enumerate(zip(*halves, strict=True)):
             pixel = offset(target, i)
-            for v, value in enumerate(zip_lanes.emit(builder, *pair) if woven else pair):
+            for (place, mask), value in zip(places, zip_lanes.emit(builder, *pair) if woven else pair, strict=True):
                 if ragged:
-                    masked_store(builder, pixel, I64(v * LANES), value, masks[v])
+                    masked_store(builder, pixel, place, value, mask)
                 else:
-                    store.emit(builder, pixel, I64(v * LANES), value)
+                    store.emit(builder, pixel, place, value)
 
 
-@instruction(types.void(Int, Int, Int, Ints, Ints, Floats, Floats, Floats, Floats, Floats, Int))
+@instruction(types.void(Int, Int, Int, Ints, Ints, Floats, Floats, Floats, Floats, Floats, Int, Int, Int))
 def run_tile(builder: ir.IRBuilder, *values: Any) -> None:
-    """(correlates, woven, ragged, tile, taps, staged, packed, sums, target or null, inputs, channels)
+    """(correlates, woven, ragged, tile, taps, staged, packed, sums, target or null, inputs, the gap between a
+    pixel's two vectors, and the lanes that each uses)
 
     target = packed[initial] + sum over (shift, slab) in taps of staged[slot + shift] * packed[slab]
     If it correlates: sums[slab] += staged[slot + shift] * inputs, which are laid out like the target.
