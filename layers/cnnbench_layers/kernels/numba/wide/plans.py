@@ -31,6 +31,7 @@ PIECE = 8192 * LANES
 CACHED = 2**20
 # Results bypass the caches if they are too many floats to stay there anyway, and take only this few products each.
 UNCACHED, WRITE_BOUND = 2**23, 80
+PAGE, L1_WAYS = 1024, 8
 
 
 def cut_columns(columns: int, fold: int = 1) -> tuple[int, int, int]:
@@ -68,7 +69,10 @@ def convolution_plan(layer: Layer, batch: int, mode: int, planar_weight: bool, a
     blocks = min(depth // fold, ceil_div(layer.taps * depth * width, WEIGHT_BLOCK))
     lattices = input_lattices(layer) if backward else output_lattices(layer, mode == CELLS, depth * (blocks == 1))
     pixels = batch * lattices.table[:, ROWS] * lattices.table[:, COLS]
-    chunks = ceil_div(int(pixels.sum()), CHUNK_PIXELS)
+    if lattices.table[0, SOURCE + 3] % PAGE == 0:  # then a tile's pixels all compete for one set of the L1 cache
+        tile_rows = min(tile_rows, L1_WAYS)
+    # Many groups each read a sliver of every pixel, and should find its neighbours' lines and pages still at hand.
+    chunks = ceil_div(int(pixels.sum()) * (10 if groups > 8 else 1), CHUNK_PIXELS)
     parity_size = layer.taps * ceil_div(depth, fold * blocks) * fold * width
     in_pieces = blocks == 1 and 2 * layer.parities * parity_size <= WEIGHT_BLOCK
     # Going forward a pixel needs one parity's weights, so large weights are packed and used a parity at a time.
