@@ -90,13 +90,13 @@ class Differentiable(Operator):
             save(ctx, inputs, result)
             return result
 
-        methods = {"forward": forward, "backward": lambda *arguments: (*gradients(*arguments), None)}
-        function: Any = type(
-            operator._opname, (torch.autograd.Function,), {name: staticmethod(each) for name, each in methods.items()}
-        )
-        self._apply = function.apply
+        def backward(ctx: Any, *grads: Any) -> Any:
+            return *gradients(ctx, *grads), None
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self._function: Any = type(operator._opname, (torch.autograd.Function,), methods)
 
     def prepare(self, tensors: Operands, *settings: Hashable) -> Call:
         replay = super().prepare(tensors, *settings)
-        rest = *settings, (replay, len(tensors))
-        return (lambda *operands: self._apply(*operands, *rest)) if needs_graph(tensors) else replay
+        apply, rest = self._function.apply, (*settings, (replay, len(tensors)))
+        return (lambda *operands: apply(*operands, *rest)) if needs_graph(tensors) else replay

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import sys
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,7 @@ def test_a_damaged_cache_of_peaks_is_measured_again(monkeypatch, tmp_path):
     measured = Peaks(1e11, 1e10, 1e-5)
     monkeypatch.setattr(peaks, "cache_folder", lambda: tmp_path)
     monkeypatch.setattr(peaks, "measure_peaks", lambda device, dtype: measured)
+    monkeypatch.setattr(peaks, "is_busy", lambda load: False)
     request = "cpu", "float32", 1, False
     peaks._cached_peaks.__wrapped__(*request)
     (path,) = tmp_path.glob("peaks/*.json")
@@ -113,3 +115,6 @@ def test_a_damaged_cache_of_peaks_is_measured_again(monkeypatch, tmp_path):
     for text in [*zeros, "[" * 10**5, "[]", *(text for text, refused in mutations(vars(measured)) if refused)]:
         path.write_text(text)
         assert peaks._cached_peaks.__wrapped__(*request) == measured
+    monkeypatch.delattr(peaks, "measure_peaks")
+    monkeypatch.setitem(sys.modules, "pydantic", None)  # a bare checkout may lack it
+    assert peaks._cached_peaks.__wrapped__(*request) == measured

@@ -8,11 +8,7 @@ import numpy as np
 from cnnbench_layers.kernels.numba.depthwise.blocks import depthwise
 from cnnbench_layers.kernels.numba.depthwise.kinds import Kinds
 from cnnbench_layers.kernels.numba.depthwise.segments import patch_size, segments
-from cnnbench_layers.kernels.numba.depthwise.tiles import (
-    BLOCK,
-    EXTRA_SLABS,
-    PIXELS,
-)
+from cnnbench_layers.kernels.numba.depthwise.tiles import BLOCK, EXTRA_SLABS, PIXELS
 from cnnbench_layers.kernels.numba.layer import Layer, ceil_div
 from cnnbench_layers.kernels.numba.target import LANES
 from cnnbench_layers.kernels.numba.threads import LINE, Launch, balancing_factor, scratch_areas, threads_for

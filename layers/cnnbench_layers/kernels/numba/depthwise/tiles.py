@@ -59,9 +59,9 @@ def _multiply_chain(builder: ir.IRBuilder, shifts: list[Any], slabs: list[Any], 
 
 
 def _tile(builder: ir.IRBuilder, correlates: int, woven: int, ragged: int, *values: Any) -> None:
-    tile, taps, staged, packed, sums, target, inputs, gap, *counts = values
+    tile, taps, staged, packed, sums, target, inputs, gap, *lanes = values
     (counted,) = read_row(builder, tile, I64(COUNTED), 1)
-    places = [(I64(0), first_lanes(builder, counts[0])), (gap, first_lanes(builder, counts[1]))]
+    places = [(I64(0), first_lanes(builder, lanes[0])), (gap, first_lanes(builder, lanes[1]))]
 
     def read_half(pixel: Any, half: int) -> Any:
         vectors = [
