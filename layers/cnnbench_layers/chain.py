@@ -12,6 +12,7 @@ from torch.nn.modules.module import _has_any_global_hook
 
 from cnnbench_layers import chain_ops, wiring
 from cnnbench_layers.choice import UnsupportedCall, operand_obstacle, wants_stock_operators
+from cnnbench_layers.eager import needs_graph
 from cnnbench_layers.geometry import check_choice
 from cnnbench_layers.kernels import numba as cpu_kernels
 from cnnbench_layers.ops import differentiable_gradients, spread, wants_stock_gradients
@@ -57,7 +58,7 @@ class TableChain(nn.Module):
                 x = layer(x)
             return x
         chain, parameters = call
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (x, *parameters)):
+        if needs_graph((x, *parameters)):
             return _Kernels.apply(self, chain, x, *parameters)
         return chain_ops.table_chain(x, parameters, chain, False)[0]
 

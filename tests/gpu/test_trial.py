@@ -281,7 +281,7 @@ def test_the_oldest_choice_is_forgotten(layer: Layer, x: Tensor, monkeypatch: py
     assert [known.forms[0].shape[0] for known in trial._choices] == [2, 3]
 
 
-def test_ever_new_floats_sizes_stop_compiling(layer: Layer, x: Tensor, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_ever_new_image_sizes_stop_compiling(layer: Layer, x: Tensor, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(trial, "SIZES_PER_LAYER", 2)
     assert [layer.choose(x[..., :width]) for width in (3, 4)] == ["triton"] * 2
     with pytest.warns(trial.KernelFallbackWarning, match="2 image sizes"):

@@ -72,7 +72,7 @@ def _no_gradients(x: Tensor, weight: Tensor) -> Gradients:
 def forward_halves(x: Tensor, weight: Tensor, bias: Tensor | None, spec: ConvSpec) -> tuple[Tensor, Tensor]:
     layer = layer_of(x, weight, spec)
     if x.shape[0] == 0:
-        return empty_halves(x, layer)
+        return empty_halves(0, layer)
     return wide.forward_halves(layer, x, dense_weight(weight), None if bias is None else bias.contiguous())
 
 

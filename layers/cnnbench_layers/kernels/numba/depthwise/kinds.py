@@ -43,7 +43,7 @@ class Kinds:
         self.halves, self.tap_list = functools.cache(self._halves), functools.cache(self._tap_list)
 
     def _is_convolved(self, row: Any, col: Any, half: int) -> Any:
-        return (row + col + self.layer.spec.phase) % self.layer.period == half * self.layer.spec.interleave
+        return self.layer.parity(row, col) == half * self.layer.spec.interleave
 
     def _halves(self, rows: tuple[Any, ...], cols: tuple[Any, ...]) -> tuple[_Half, ...]:
         """For a target with these links."""

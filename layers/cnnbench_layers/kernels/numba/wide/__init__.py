@@ -50,7 +50,7 @@ def forward(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, layout
 
 def forward_halves(layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Comb's output before it is merged: convolved cells and uniform values."""
-    cells, uniform = empty_halves(x, layer)
+    cells, uniform = empty_halves(x.shape[0], layer)
     launch = convolution_plan(layer, x.shape[0], CELLS, weight.is_contiguous(), torch.get_num_threads())
     launch(in_format(x, torch.channels_last), cells, uniform, weight, bias)
     return cells, uniform

@@ -114,9 +114,9 @@ def exchange(job: Any, item: int, scratch: int) -> None:
             copy_box(planes, packed, (1, 0, 0), (count, 1, channels), (channels, pixels, 1))
 
 
-def empty_halves(like: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
+def empty_halves(batch: int, layer: Layer) -> tuple[Tensor, Tensor]:
     """Cells as (pairs of the batch) x pair size, and uniform values as pairs x (2 * groups)."""
-    rows = like.shape[0] * pairs(layer)
+    rows = batch * pairs(layer)
     return new_floats((rows, pair_size(layer))), new_floats((rows, 2 * layer.spec.groups))
 
 
@@ -157,6 +157,6 @@ def split(full: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:
     """The transpose of `merge`: a uniform value is the sum over the channels that it fills."""
     if not full.is_contiguous():
         full = full.contiguous(memory_format=torch.channels_last)
-    cells, uniform = empty_halves(full, layer)
+    cells, uniform = empty_halves(full.shape[0], layer)
     _run(full, cells, uniform, layer, merging=False)
     return cells, uniform

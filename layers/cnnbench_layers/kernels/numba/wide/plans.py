@@ -31,6 +31,7 @@ PIECE = 8192 * LANES
 CACHED = 2**20
 # Results bypass the caches if they are too many floats to stay there anyway, and take only this few products each.
 UNCACHED, WRITE_BOUND = 2**23, 80
+# Floats after which the L1 cache's sets repeat, and the lines that a set holds on most processors.
 PAGE, L1_WAYS = 1024, 8
 
 
